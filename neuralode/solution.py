@@ -1,0 +1,64 @@
+"""What a solve returns, and how it fails."""
+
+import enum
+from typing import NamedTuple
+
+import equinox as eqx
+from jaxtyping import Array, PyTree
+
+
+class Status(enum.IntEnum):
+    """Why a solve ended. `Status(int(sol.status))` names the code of one sample."""
+
+    OK = 0
+    BLOW_UP = 1
+    NON_FINITE = 2
+    STEP_UNDERFLOW = 3
+    STIFF = 4
+    MAX_STEPS = 5
+    BAD_TIMES = 6
+    DRIFT = 7
+
+
+class SolveError(RuntimeError):
+    """A forward or backward pass failed. Under `jit`, JAX wraps it in its own `RuntimeError`."""
+
+
+class Stats(NamedTuple):
+    """The work of one pass. `stats.steps` and `stats["steps"]` are the same."""
+
+    steps: Array
+    rejected: Array
+    evaluations: Array
+
+    def __getitem__(self, key: str | int) -> Array:  # type: ignore[override]
+        return getattr(self, key) if isinstance(key, str) else tuple(self)[key]
+
+
+class Work(NamedTuple):
+    """What `solve(monitor=...)` is told after each pass, summed over the samples of a batch."""
+
+    phase: str  # "forward" or "backward"
+    samples: int
+    steps: int
+    rejected: int
+    evaluations: int
+    span: float  # the longest |ts[-1] - ts[0]|
+
+
+class Solution(eqx.Module):
+    """The state at each of `ts`, with time as the first axis of every leaf of `ys`.
+
+    Values that a failed solve never reached are NaN, and `t_reached` is where it stopped.
+    """
+
+    ts: Array
+    ys: PyTree
+    cost: Array | None
+    status: Array
+    t_reached: Array
+    stats: Stats
+
+    @property
+    def ok(self) -> Array:
+        return self.status == Status.OK
