@@ -1,0 +1,78 @@
+"""Columns of cells that know where they came from, and finding one by name."""
+
+import dataclasses
+import difflib
+import re
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from neuralode.data.dataset import DataError
+
+_UNIT = re.compile(r"\s*[(\[].*[)\]]\s*$")
+# From strict to loose, so that "t" and "T" can still be two columns.
+_SPELLINGS: tuple[Callable[[str], str], ...] = (
+    str.strip,
+    lambda name: name.strip().casefold(),
+    lambda name: re.sub(r"[\s_.-]+", "", name.casefold()),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Column:
+    """The cells of one column. Their index holds the row labels that the user would recognise."""
+
+    source: str
+    name: str
+    cells: pd.Series
+
+    @cached_property
+    def text(self) -> np.ndarray:
+        """Each cell as a trimmed string, empty where the cell is null."""
+        cells = self.cells.to_numpy(object, na_value="")
+        return np.array([str(cell).strip() for cell in cells], object)
+
+    def error(self, position: Any, problem: str) -> DataError:
+        """An error about the cell at `position`, which `problem` continues as a sentence."""
+        row, text = self.cells.index[position], self.text[position]
+        shown = repr(text[:60]) if text else "the empty cell"
+        return DataError(f"{self.source}, row {row}, column {self.name!r}: {shown} {problem}")
+
+    def refuse(self, bad: np.ndarray, problem: str) -> None:
+        """Raise about the first cell marked in `bad`, if there is one."""
+        if others := int(bad.sum()):
+            more = f" ({others - 1:,} more in this column)" if others > 1 else ""
+            raise self.error(bad.argmax(), problem + more)
+
+
+def matching(name: str, header: Sequence[str]) -> list[int]:
+    """The positions of the columns that `name` matches best."""
+    for labels in (header, [_UNIT.sub("", label) for label in header]):
+        for spell in _SPELLINGS:
+            wanted = spell(name)
+            if found := [i for i, label in enumerate(labels) if label and spell(label) == wanted]:
+                return found
+    return []
+
+
+def find(name: str, header: Sequence[str], source: str) -> int:
+    """The position of the one column called `name`."""
+    found = matching(name, header)
+    if not found:
+        raise DataError(f"{source} has no column {name!r}. {choices(name, header)}")
+    if len(found) > 1:
+        rivals = " and ".join(f"{i + 1} ({header[i]!r})" for i in found[:5])
+        raise DataError(f"{source}: {name!r} could be columns {rivals}. Rename all but one")
+    return found[0]
+
+
+def choices(name: str, valid: Sequence[str]) -> str:
+    """A sentence that lists the valid names, led by the nearest to `name`."""
+    by_folded = {label.casefold(): label for label in valid if label}
+    nearest = difflib.get_close_matches(name.casefold(), by_folded, n=1)
+    guess = f"Did you mean {by_folded[nearest[0]]!r}? " if nearest else ""
+    listed = [repr(label[:40]) for label in valid if label]
+    return f"{guess}The choices are {', '.join(listed[:20])}{', ...' * (len(listed) > 20)}"

@@ -1,0 +1,126 @@
+"""Cells to numbers, in either decimal convention, never guessing between the two."""
+
+import contextlib
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from neuralode.data.columns import Column
+from neuralode.data.options import Options, as_names
+
+MISSING = frozenset(
+    {"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "-nan", "nat", "null", "none", "missing"}
+    | {"-", "--", "\N{EN DASH}", "\N{EM DASH}", ".", "?"}
+)
+_SWITCHES = {"true": "1", "false": "0", "yes": "1", "no": "0"}
+_SIGNS = str.maketrans("\N{MINUS SIGN}\N{EN DASH}\N{FULLWIDTH FULL STOP}dD", "--.ee")
+_GROUP_MARKS = r"\s'\N{RIGHT SINGLE QUOTATION MARK}"
+
+
+def _grammar(point: str, group: str) -> re.Pattern[str]:
+    whole = rf"\d+|[1-9]\d{{0,2}}(?:[{group}{_GROUP_MARKS}]\d{{3}})+"
+    return re.compile(rf"[-+]?(?:(?:{whole})(?:[{point}]\d*)?|[{point}]\d+)(?:[eE][-+]?\d+)?")
+
+
+_NUMBER = {".": _grammar(".", ","), ",": _grammar(",", ".")}
+_GROUPING = {".": re.compile(f"[,{_GROUP_MARKS}]"), ",": re.compile(f"[.{_GROUP_MARKS}]")}
+
+
+def is_number(text: str) -> bool:
+    """Whether `text` is a number in either convention."""
+    return any(grammar.fullmatch(text.translate(_SIGNS)) for grammar in _NUMBER.values())
+
+
+class NumberReader:
+    """Reads the numeric columns of one table, which between them settle what "1,234" means.
+
+    `expect_commas` says that the table comes from where decimal commas are usual, so that even
+    "1.234" needs evidence.
+    """
+
+    def __init__(self, columns: Sequence[Column], options: Options, expect_commas: bool) -> None:
+        self._columns = columns
+        self._decimal = options.decimal
+        self._expect_commas = expect_commas
+        markers = as_names(options.missing)
+        self._markers = MISSING | {marker.strip().casefold() for marker in markers}
+        self._sentinels = [_float(marker, ".") for marker in markers]
+
+    def missing(self, column: Column) -> np.ndarray:
+        """True where a cell is empty or holds a marker of a missing value."""
+        return np.array([text.casefold() in self._markers for text in column.text], bool)
+
+    def read(self, column: Column) -> np.ndarray:
+        """The column as float64, NaN where missing."""
+        if column.cells.dtype.kind == "c":
+            raise column.error(0, "is complex. Give the real and imaginary parts as two columns")
+        if column.cells.dtype.kind in "biuf":
+            values = column.cells.to_numpy(float, na_value=np.nan)
+        else:
+            values = self._parse(column)
+        values = np.where(np.isin(values, self._sentinels), np.nan, values)
+        column.refuse(np.isinf(values), "is not finite. Correct it or leave the cell empty")
+        return values
+
+    def _parse(self, column: Column) -> np.ndarray:
+        present = ~self.missing(column)
+        mark = self._decimal or self._decimal_mark(column)
+        values = np.full(len(present), np.nan)
+        values[present] = _floats(column.text[present], mark)
+        bad = present & np.isnan(values)
+        if bad.any() and is_number(column.text[bad.argmax()]):
+            column.refuse(bad, f"does not fit the decimal mark {mark!r}. Use one mark throughout")
+        column.refuse(
+            bad, "is not a number. Correct it or, if it means no value, list it in missing=[...]"
+        )
+        return values
+
+    def _decimal_mark(self, column: Column) -> str:
+        if mark := _proven_mark(column):
+            return mark
+        unclear = np.array([("," in t or "." in t) and is_number(t) for t in column.text], bool)
+        if not unclear.any():
+            return "."
+        marks = {mark for other in self._columns if (mark := _proven_mark(other))}
+        if len(marks) == 1:
+            return marks.pop()
+        if self._expect_commas or any("," in text for text in column.text[unclear]):
+            raise column.error(
+                unclear.argmax(),
+                "could have a decimal mark or a thousands mark. Pass decimal='.' or decimal=','",
+            )
+        return "."
+
+
+def _proven_mark(column: Column) -> str | None:
+    """The decimal mark of the first cell that is a number in only one convention."""
+    if column.cells.dtype.kind != "O":
+        return None
+    for text in column.text:
+        if "." in text or "," in text:
+            fits = [mark for mark in ".," if _NUMBER[mark].fullmatch(text.translate(_SIGNS))]
+            if len(fits) == 1:
+                return fits[0]
+    return None
+
+
+def _floats(texts: np.ndarray, mark: str) -> np.ndarray:
+    """Each text as a correctly rounded float, NaN where it is not a number."""
+    joined = "\0".join(texts)
+    if len(texts) and not re.search(rf"[^\d\0eE+\-{mark}]", joined):
+        # Plain digits need no grammar, which is ten times slower.
+        with contextlib.suppress(ValueError):
+            return np.array(joined.replace(mark, ".").split("\0"), object).astype(float)
+    codes, distinct = pd.factorize(texts)
+    return np.array([_float(text, mark) for text in distinct], float)[codes]
+
+
+def _float(text: str, mark: str) -> float:
+    if re.fullmatch(r"[-+]?(inf|infinity|∞)", text, re.IGNORECASE):
+        return np.inf
+    text = _SWITCHES.get(text.casefold(), text).translate(_SIGNS)
+    if not _NUMBER[mark].fullmatch(text):
+        return np.nan
+    return float(_GROUPING[mark].sub("", text).replace(mark, "."))
