@@ -93,12 +93,14 @@ def from_arrays(
         check_interval(interval)
         times = evenly_spaced(series[keep], interval, cell_options)
     else:
-        times = read_times(columns(stamps, "ts", None, "t")["t"], numbers, cell_options)
+        times = read_times(
+            columns(stamps, "ts", None, "t")["t"], numbers, cell_options, coded_dates=False
+        )
     return assemble(
         series[keep],
         _labels(range(len(sizes)) if ids is None else ids, len(sizes), "series"),
         times,
-        columns(values, "ys", names, "y"),
+        columns(values, "ys", getattr(ys, "columns", None) if names is None else names, "y"),
         columns(us, "inputs", input_names, "u"),
         columns(constants, "covariates", covariate_names, "c"),
         numbers,
@@ -119,7 +121,7 @@ def _is_ragged(array: Any) -> bool:
 
 def _as_array(array: Any, what: str) -> np.ndarray:
     if isinstance(array, np.ma.MaskedArray):
-        return array.astype(float).filled(np.nan)
+        return np.ma.filled(array.astype(float), np.nan)
     try:
         return np.asarray(array)
     except ValueError:

@@ -37,7 +37,7 @@ class Column:
 
     def error(self, position: Any, problem: str) -> DataError:
         """An error about the cell at `position`, which `problem` continues as a sentence."""
-        row, text = self.cells.index[position], self.text[position]
+        row, text = self.cells.index[[position]].tolist()[0], self.text[position]
         shown = repr(text[:60]) if text else "the empty cell"
         return DataError(f"{self.source}, row {row}, column {self.name!r}: {shown} {problem}")
 
@@ -48,25 +48,37 @@ class Column:
             raise self.error(bad.argmax(), problem + more)
 
 
-def matching(name: str, header: Sequence[str]) -> list[int]:
-    """The positions of the columns that `name` matches best."""
-    for labels in (header, [_UNIT.sub("", label) for label in header]):
-        for spell in _SPELLINGS:
-            wanted = spell(name)
-            if found := [i for i, label in enumerate(labels) if label and spell(label) == wanted]:
-                return found
-    return []
+class Header:
+    """The column names of a table, indexed so that a wide table is no slower to search."""
 
+    def __init__(self, labels: Sequence[str], source: str) -> None:
+        self.labels, self.source = labels, source
+        self._indexes = []
+        for forms in (labels, [_UNIT.sub("", label) for label in labels]):
+            for spell in _SPELLINGS:
+                index: dict[str, list[int]] = {}
+                for position, label in enumerate(forms):
+                    index.setdefault(spell(label), []).append(position)
+                index.pop("", None)
+                self._indexes.append((spell, index))
 
-def find(name: str, header: Sequence[str], source: str) -> int:
-    """The position of the one column called `name`."""
-    found = matching(name, header)
-    if not found:
-        raise DataError(f"{source} has no column {name!r}. {choices(name, header)}")
-    if len(found) > 1:
-        rivals = " and ".join(f"{i + 1} ({header[i]!r})" for i in found[:5])
-        raise DataError(f"{source}: {name!r} could be columns {rivals}. Rename all but one")
-    return found[0]
+    def matching(self, name: str) -> list[int]:
+        """The positions of the columns that `name` matches best."""
+        return next(
+            (index[spell(name)] for spell, index in self._indexes if spell(name) in index), []
+        )
+
+    def find(self, name: str) -> int:
+        """The position of the one column called `name`."""
+        found = self.matching(name)
+        if not found:
+            raise DataError(f"{self.source} has no column {name!r}. {choices(name, self.labels)}")
+        if len(found) > 1:
+            rivals = " and ".join(f"{i + 1} ({self.labels[i]!r})" for i in found[:5])
+            raise DataError(
+                f"{self.source}: {name!r} could be columns {rivals}. Rename all but one"
+            )
+        return found[0]
 
 
 def choices(name: str, valid: Sequence[str]) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from neuralode.data.columns import Column, choices, find, matching
+from neuralode.data.columns import Column, Header, choices
 from neuralode.data.dataset import DataError, Dataset
 from neuralode.data.numeric import NumberReader
 from neuralode.data.options import Names, Options, Roles
@@ -44,7 +44,7 @@ def from_frame(
     cells = [frame.iloc[:, position] for position in range(len(header))]
     for level, name in enumerate(frame.index.names):
         values = frame.index.get_level_values(level)
-        if name is None and values.dtype.kind in "mM" and not matching("time", header):
+        if name is None and values.dtype.kind in "mM" and "time" not in map(str.casefold, header):
             name = "time"
         if name is not None and str(name) not in header:
             header.append(str(name))
@@ -52,28 +52,29 @@ def from_frame(
     table = [Column("the DataFrame", name, column) for name, column in zip(header, cells)]
     if frame.empty:
         raise DataError("the DataFrame has no data")
-    roles = complete_roles(roles, header, "the DataFrame")
+    roles = complete_roles(roles, Header(header, "the DataFrame"))
     return from_columns(table, roles, Options.checked(options))
 
 
-def complete_roles(roles: Roles, header: Sequence[str], source: str) -> Roles:
+def complete_roles(roles: Roles, header: Header) -> Roles:
     """Check the named columns, and choose those that were left to us."""
+    source, labels = header.source, header.labels
     taken: dict[int, str] = {}
     for name in roles.named:
-        position = find(name, header, source)
+        position = header.find(name)
         if taken.setdefault(position, name) != name:
             raise DataError(
-                f"{source}: {taken[position]!r} and {name!r} are both column {header[position]!r}"
+                f"{source}: {taken[position]!r} and {name!r} are both column {labels[position]!r}"
             )
     if roles.time is None and roles.interval is None:
-        likely = {i for name in _TIME_NAMES for i in matching(name, header)} - set(taken)
+        likely = {i for name in _TIME_NAMES for i in header.matching(name)} - set(taken)
         if len(likely) != 1:
             raise DataError(
                 f"{source}: name the time column with time=, or give a fixed step with "
-                f"interval=. {choices('time', header)}"
+                f"interval=. {choices('time', labels)}"
             )
-        return complete_roles(dataclasses.replace(roles, time=header[likely.pop()]), header, source)
-    rest = tuple(name for i, name in enumerate(header) if name and i not in taken)
+        return complete_roles(dataclasses.replace(roles, time=labels[likely.pop()]), header)
+    rest = tuple(name for i, name in enumerate(labels) if name and i not in taken)
     if not (roles.observe or rest):
         raise DataError(f"{source} has no column left to observe")
     return dataclasses.replace(roles, observe=roles.observe or rest)
@@ -83,8 +84,9 @@ def from_columns(
     table: Sequence[Column], roles: Roles, options: Options, expect_commas: bool = False
 ) -> Dataset:
     """Series from the columns of a table, given complete roles."""
-    header, source = [column.name for column in table], table[0].source
-    named = {name: table[find(name, header, source)] for name in roles.named}
+    source = table[0].source
+    header = Header([column.name for column in table], source)
+    named = {name: table[header.find(name)] for name in roles.named}
     if roles.time is not None:
         used = ~np.all([_empty(column) for column in named.values()], axis=0)
         if not used.any():
@@ -97,7 +99,7 @@ def from_columns(
     rows = len(named[roles.observe[0]].cells)
     series, ids = label_series([named[name] for name in roles.id], rows)
     if roles.time is not None:
-        times = read_times(named[roles.time], numbers, options)
+        times = read_times(named[roles.time], numbers, options, coded_dates=True)
         if not roles.id:
             _warn_of_merged_series(times.values, source)
     elif isinstance(roles.interval, str):

@@ -1,12 +1,13 @@
 """Where a file's table starts, and what separates its cells."""
 
-import collections
+import bisect
 import csv
 import re
-from collections.abc import Sequence
+import statistics
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from neuralode.data.columns import matching
+from neuralode.data.columns import Header
 from neuralode.data.dataset import DataError
 from neuralode.data.numeric import is_number
 
@@ -14,6 +15,7 @@ MAX_LINES_ABOVE_HEADER = 1000
 SPACES = " "
 SEPARATORS = ("\t", ";", ",", "|", SPACES)
 _ROWS_SAMPLED = 20
+_CELLS_SAMPLED = 50
 
 
 class Layout(NamedTuple):
@@ -41,7 +43,7 @@ def find_layout(text: str, wanted: Sequence[str], separator: str | None, source:
         )
     layout = max(ranked, key=lambda candidate: candidate[0])[1]
     if layout.separator == SPACES and not separator and _is_one_column(lines, layout):
-        layout = Layout(layout.line, ";", [lines[layout.line].strip().strip('"')])
+        layout = Layout(layout.line, "|", [lines[layout.line].strip().strip('"')])
     if _has_row_names(lines, layout):
         layout = layout._replace(header=["", *layout.header])
     return layout
@@ -49,26 +51,29 @@ def find_layout(text: str, wanted: Sequence[str], separator: str | None, source:
 
 def _candidates(
     lines: list[str], separator: str, wanted: Sequence[str]
-) -> list[tuple[tuple[int, ...], Layout]]:
+) -> Iterator[tuple[tuple[int, ...], Layout]]:
+    """Each line that could be the header, with a rank."""
     rows = [_split(line, separator) for line in lines]
-    data = [i for i, row in enumerate(rows) if any(map(is_number, row[:50]))]
-    found = []
-    for number, line in enumerate(lines[: MAX_LINES_ABOVE_HEADER + 1]):
+    numbered = [i for i, row in enumerate(rows) if any(map(is_number, row[:_CELLS_SAMPLED]))]
+    last = MAX_LINES_ABOVE_HEADER
+    for number, (line, cells) in enumerate(zip(lines, rows)):
+        if number > last:
+            return
         comment = line.lstrip().startswith("#")
-        # NumPy and many instruments write the header as a comment.
-        header = (
-            _split(line.lstrip("# "), separator) if re.match(r"\s*#+\s*\w", line) else rows[number]
-        )
-        if not any(re.search(r"[^\W\d]", cell) and not is_number(cell) for cell in header[:50]):
+        if re.match(r"\s*#+\s*\w", line):  # NumPy and many instruments comment the header out
+            cells = _split(line.lstrip("# "), separator)
+        if not any(re.search(r"[^\W\d]", c) and not is_number(c) for c in cells[:_CELLS_SAMPLED]):
             continue
-        below = [len(rows[i]) for i in data if i > number][:_ROWS_SAMPLED]
-        width = collections.Counter(below).most_common(1)[0][0] if below else 0
-        named = sum(bool(cell) and not is_number(cell) for cell in header)
-        matches = sum(bool(matching(name, header)) for name in wanted)
-        fits = width == len(header) or width == named
-        rank = (matches == len(wanted), fits, matches, width > 1, not comment, named, -number)
-        found.append((rank, Layout(number, separator, header)))
-    return found
+        below = numbered[bisect.bisect(numbered, number) :][:_ROWS_SAMPLED]
+        width = statistics.mode([len(rows[i]) for i in below] or [0])
+        named = sum(bool(cell) and not is_number(cell) for cell in cells)
+        matches = sum(map(bool, map(Header(cells, "").matching, wanted)))
+        complete, fits = matches == len(wanted), width in (len(cells), named)
+        if complete and fits and not comment:
+            last = min(last, number + _ROWS_SAMPLED)
+        explicit = separator != SPACES
+        rank = (complete, fits, matches, width > 1, explicit, not comment, named, -number)
+        yield rank, Layout(number, separator, cells)
 
 
 def _split(line: str, separator: str) -> list[str]:

@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -77,15 +78,18 @@ class NumberReader:
         )
         return values
 
+    @cached_property
+    def _proven_marks(self) -> list[str]:
+        return list({mark for column in self._columns if (mark := _proven_mark(column))})
+
     def _decimal_mark(self, column: Column) -> str:
         if mark := _proven_mark(column):
             return mark
         unclear = np.array([("," in t or "." in t) and is_number(t) for t in column.text], bool)
         if not unclear.any():
             return "."
-        marks = {mark for other in self._columns if (mark := _proven_mark(other))}
-        if len(marks) == 1:
-            return marks.pop()
+        if len(self._proven_marks) == 1:
+            return self._proven_marks[0]
         if self._expect_commas or any("," in text for text in column.text[unclear]):
             raise column.error(
                 unclear.argmax(),

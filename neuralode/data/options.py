@@ -68,8 +68,14 @@ class Roles:
             raise DataError("give either time= (a column) or interval= (a fixed step), not both")
         if not isinstance(interval, str | None):
             check_interval(interval)
-        time = None if time is None else str(time)
-        return cls(time, *map(as_names, (observe, id, covariates, inputs)), interval)  # type: ignore[arg-type, call-arg]
+        return cls(
+            None if time is None else str(time),
+            as_names(observe),
+            as_names(id),
+            as_names(covariates),
+            as_names(inputs),
+            interval,
+        )
 
     @property
     def named(self) -> tuple[str, ...]:

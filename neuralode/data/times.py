@@ -1,5 +1,6 @@
 """A time column to numbers: plain numbers, calendar dates or durations."""
 
+import datetime
 import re
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ _WORDS = re.compile(
 _DAY_FIRST = ("%d %m %Y", "%d %m %y")
 _MONTH_FIRST = ("%m %d %Y", "%m %d %y")
 _UNMISTAKABLE = ("%Y %m %d", "%d %b %Y", "%b %d %Y", "%Y %b %d", "%d %b %y", "%b %Y", "%m %Y")
+_NO_TIME = "gives no time for this row. Fill it in or delete the row"
 _SPREADSHEET_EPOCH = pd.Timestamp("1899-12-30")
 
 
@@ -30,10 +32,15 @@ class Times(NamedTuple):
     unit: str | None = None
 
 
-def read_times(column: Column, numbers: NumberReader, options: Options) -> Times:
-    """The column as float64, with the origin and unit that dates or durations were counted in."""
+def read_times(column: Column, numbers: NumberReader, options: Options, coded_dates: bool) -> Times:
+    """The column as float64, with the origin and unit that dates or durations were counted in.
+
+    `coded_dates` allows numbers to stand for dates, as they do in exported tables.
+    """
     unit = pd.Timedelta(1, options.time_unit)
     stamps = _stamps(column, numbers, options)
+    if coded_dates and isinstance(stamps, np.ndarray):
+        stamps = _numbers_or_coded_dates(stamps, column.name)
     if isinstance(stamps, np.ndarray) or stamps.dtype.kind == "m":
         if options.origin is not None:
             raise column.error(0, "is not a calendar date, so origin= does not apply")
@@ -49,15 +56,17 @@ def read_times(column: Column, numbers: NumberReader, options: Options) -> Times
 def _stamps(column: Column, numbers: NumberReader, options: Options) -> np.ndarray | pd.Index:
     kind = column.cells.dtype.kind
     absent = numbers.missing(column) if kind == "O" else column.cells.isna().to_numpy()
-    column.refuse(absent, "gives no time for this row. Fill it in or delete the row")
+    column.refuse(absent, _NO_TIME)
     if kind in "mM":
         return pd.Index(column.cells) if kind == "m" else _iso(column.cells)
     if options.date_format is not None:
         return _formatted(column, options.date_format)
     # By majority, so that one bad cell is blamed and not the good ones around it.
     if kind != "O" or np.mean([is_number(text) for text in column.text[:100]]) >= 0.5:
-        return _numbers_or_coded_dates(numbers.read(column), column.name)
-    if isinstance(column.cells.iloc[0], pd.Timedelta):
+        values = numbers.read(column)
+        column.refuse(np.isnan(values), _NO_TIME)
+        return values
+    if isinstance(column.cells.iloc[0], datetime.timedelta):
         return pd.to_timedelta(column.cells.to_numpy())
     return _written_dates(column, options.dayfirst)
 
@@ -139,7 +148,9 @@ def _days(column: Column, dates: pd.Series, dayfirst: bool | None) -> pd.Datetim
     formats += _MONTH_FIRST if dayfirst in (None, False) else ()
     if dayfirst is None and re.fullmatch(r"\d\d-\d\d-\d\d", distinct[0]):
         formats.append("%y %m %d")
-    fields = [" ".join(re.findall(r"[^\W_]+", _WORDS.sub("", text.lower()))) for text in distinct]
+    fields = [
+        " ".join(re.findall(r"\d+|[^\W\d_]+", _WORDS.sub("", text.lower()))) for text in distinct
+    ]
     readings = {form: pd.to_datetime(fields, format=form, errors="coerce") for form in formats}
     form, best = min(readings.items(), key=lambda reading: reading[1].isna()[codes].sum())
     column.refuse(
