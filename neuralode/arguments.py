@@ -1,0 +1,105 @@
+"""Checks on what `solve` is given, made on the host wherever the values are known."""
+
+import math
+import numbers
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from neuralode.reporting import misplaced_time
+from neuralode.stepping.tableau import Tableau
+
+MOST_STEPS = 10**9
+
+
+class Times(NamedTuple):
+    """Times less `origin`. Large ones are shifted while still in float64, so no digit is lost."""
+
+    origin: Any
+    ts: Any
+    jumps: Any
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def as_times(values: Any, name: str) -> Any:
+    times = jnp.asarray(values) if is_traced(values) else np.asarray(values)
+    if np.dtype(times.dtype).kind not in "iuf":
+        raise TypeError(f"{name} must hold real numbers, not {times.dtype}")
+    if times.ndim > 1:
+        raise ValueError(
+            f"{name} must have one axis, not shape {times.shape}. For times that differ from sample "
+            "to sample, use jax.vmap"
+        )
+    return times
+
+
+def shifted_times(ts: Any, jumps: Any) -> Times:
+    ts, jumps = as_times(ts, "ts"), as_times(() if jumps is None else jumps, "jumps").ravel()
+    if ts.ndim == 0 or ts.size == 0:
+        raise ValueError("ts must list the start and each time to save, such as [0.0, 10.0]")
+    if not is_traced(jumps) and np.isnan(jumps).any():
+        raise ValueError(f"jumps[{np.argmax(np.isnan(jumps))}] is NaN")
+    if is_traced(ts):
+        origin = jax.lax.stop_gradient(ts[0])
+        return Times(origin, ts - origin, jumps - origin)
+    ts = ts.astype(float)
+    if complaint := misplaced_time(ts):
+        raise ValueError(complaint)
+    return Times(
+        ts[0], ts - ts[0], jumps.astype(jumps.dtype if is_traced(jumps) else float) - ts[0].item()
+    )
+
+
+def check_time_resolution(times: Times, dtype: np.dtype) -> None:
+    """Refuse a start so far from zero that the field could not tell its times apart."""
+    if is_traced(times.ts) or times.ts[-1] == 0:
+        return
+    spacing = abs(times.origin) * np.finfo(dtype).eps
+    if spacing > 1e-3 * abs(times.ts[-1]):
+        raise ValueError(
+            f"near t = {times.origin:g}, {dtype} resolves only {spacing:.2g} of a span of "
+            f"{abs(times.ts[-1]):g}, too coarse for a field that depends on time. Count time from "
+            "the start, or use float64"
+        )
+
+
+def tolerance(value: Any, name: str) -> float:
+    if is_traced(value):
+        raise TypeError(
+            f"{name} must be a plain number, not a traced one: make it a static argument"
+        )
+    if isinstance(value, str) or np.ndim(value) or not 0 <= value < math.inf:
+        raise ValueError(f"{name} must be one finite number, zero or more, not {value!r}")
+    return float(value)
+
+
+def check_steps(tableau: Tableau, dt: Any, dtmax: Any, max_steps: Any) -> None:
+    if dt is None and tableau.error is None:
+        raise ValueError(
+            f"solver {tableau.name!r} has no error estimate to choose its steps by. Give dt=, or "
+            "use an adaptive solver such as 'tsit5'"
+        )
+    if dt is not None and dtmax is not None:
+        raise ValueError("give dt for fixed steps or dtmax to cap adaptive ones, not both")
+    for name, size in (("dt", dt), ("dtmax", dtmax)):
+        if size is not None and (np.ndim(size) or not (is_traced(size) or abs(size) > 0)):
+            raise ValueError(f"{name} must be one number other than zero, not {size!r}")
+    if max_steps is not None and not (
+        isinstance(max_steps, numbers.Integral) and 0 < int(max_steps) <= MOST_STEPS
+    ):
+        raise ValueError(f"max_steps must be a whole number from 1 to 10**9, not {max_steps!r}")
+
+
+def fixed_step_count(times: Times, dt: Any) -> int | None:
+    """How many steps `dt` takes, jumps aside, where that is known before the solve."""
+    if dt is None or is_traced((times.ts, dt)):
+        return None
+    count = math.ceil(abs(times.ts[-1] / float(dt))) + 1
+    if count > MOST_STEPS:
+        raise ValueError(f"dt={dt} would take {count:.3g} steps, and the limit is 10**9")
+    return count

@@ -1,0 +1,55 @@
+"""What a gradient method provides."""
+
+import abc
+from typing import ClassVar, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from neuralode.batch import select
+from neuralode.problem import Outcome, Problem, Settings
+from neuralode.reporting import report
+from neuralode.stepping.forward import evaluations
+
+
+class Inputs(NamedTuple):
+    """Values, tangents or cotangents of y0 and the parameters; None where not differentiated."""
+
+    y0: Array | None
+    params: tuple[Array | None, ...]
+
+    def of(self, problem: Problem) -> "Inputs":
+        """The problem's own values, in the places where these inputs are not None."""
+        params = (None if ours is None else own for ours, own in zip(self.params, problem.params))
+        return Inputs(None if self.y0 is None else problem.y0, tuple(params))
+
+    def into(self, problem: Problem) -> Problem:
+        return problem.with_params(self.params).replace(
+            y0=problem.y0 if self.y0 is None else self.y0
+        )
+
+
+class Gradient(abc.ABC):
+    """A way to differentiate a solve with respect to y0 and the parameters.
+
+    Derivatives in times are reduced to these before a method is asked. Subclasses are frozen
+    dataclasses whose fields are the method's options.
+    """
+
+    name: ClassVar[str]
+
+    @abc.abstractmethod
+    def jvp(self, problem: Problem, settings: Settings, tangents: Inputs) -> tuple[Outcome, Array]:
+        """The outcome, and the tangent of its `ys`: linear in `tangents`, so JAX can transpose it."""
+
+    def default_max_steps(self, state_bytes: int) -> int:
+        return 100_000
+
+
+def checked(problem: Problem, settings: Settings, outcome: Outcome) -> Outcome:
+    """The outcome of a forward pass, which raises when used if the pass failed and should throw."""
+    count = evaluations(problem, settings, outcome.steps + outcome.rejected)
+    raised = report("forward", problem, settings, outcome, count)
+    ys, t = outcome.ys, outcome.t
+    ys, t = select(~raised, (ys, t), (jnp.nan, jnp.nan))
+    return outcome._replace(ys=ys, t=t, status=outcome.status + raised)

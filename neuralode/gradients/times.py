@@ -1,0 +1,70 @@
+"""Derivatives in the save times and the jumps, reduced to derivatives in y0 and parameters.
+
+Each rule is written with differentiable operations, so it holds for every method and every order.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from neuralode.gradients.method import Inputs, checked
+from neuralode.problem import Outcome, Params, Problem, Settings
+from neuralode.stepping.forward import integrate
+from neuralode.stepping.jumps import smooth_stretch
+
+
+def jvp_with_times(problem: Problem, settings: Settings, dot: Any) -> tuple[Outcome, Array | None]:
+    """The outcome and the tangent of its `ys`. `dot` is shaped like `problem`, None where zero."""
+    tangents = Inputs(dot.y0, dot.params)
+    if dot.jumps is not None and problem.jumps.shape[1]:
+        problem = _with_delays(problem)
+        delays_dot = problem.batch.unflatten(problem.direction[:, None] * dot.jumps)
+        tangents = tangents._replace(params=(*dot.params, delays_dot))
+    if dot.ts is not None:
+        # Starting later from y0 is starting on time from a little before y0.
+        behind = -_slope(problem, problem.ts[:, 0], problem.y0, after=True) * dot.ts[:, :1]
+        tangents = tangents._replace(y0=behind if dot.y0 is None else dot.y0 + behind)
+    if not jax.tree.leaves(tangents):
+        problem = jax.lax.stop_gradient(problem)
+        return checked(problem, settings, integrate(problem, settings)), None
+
+    outcome, ys_dot = settings.gradient.jvp(problem, settings, tangents)
+    if dot.ts is not None:
+        reached = (problem.ts <= outcome.t[:, None])[..., None]
+        ys = jnp.where(reached, outcome.ys, problem.y0[:, None])
+        slopes = jax.vmap(lambda t, y: _slope(problem, t, y, after=False), 1, 1)(problem.ts, ys)
+        ys_dot += jnp.where(reached, jnp.where(reached, slopes, 0) * dot.ts[..., None], 0)
+    return outcome, ys_dot
+
+
+def _slope(problem: Problem, t: Array, y: Array, *, after: bool) -> Array:
+    """The slope on one side of `t`. There is no side before the start."""
+    frozen, t_frozen = jax.lax.stop_gradient((problem, t))
+    inside = jnp.clip(t_frozen, *smooth_stretch(frozen, t_frozen, after=after))
+    at_start = jnp.clip(t_frozen, *smooth_stretch(frozen, t_frozen, after=True))
+    return problem.slope(jnp.where(t_frozen == 0, at_start, inside) + (t - t_frozen), y)
+
+
+def _with_delays(problem: Problem) -> Problem:
+    """The same problem with one more parameter: a delay of each jump, which is zero.
+
+    During a short delay the state follows the field from before the jump, not the one after it.
+    """
+    system = problem.system
+
+    def at_jump(params: Params, index: Array, before: Array, after: Array, y: Array) -> Array:
+        params, delay = params[:-1], params[-1][index]
+        y = y + delay * system.field(params, before, y)
+        if system.at_jump is not None:
+            y = system.at_jump(params, index, before, after, y)
+        return y - delay * system.field(params, after, y)
+
+    delays = problem.batch.unflatten(jnp.zeros(problem.jumps.shape, problem.jumps.dtype))
+    problem = problem.add_params((delays,), ((True,) * len(problem.batch.shape),))
+    delayed = dataclasses.replace(
+        system, field=lambda params, t, y: system.field(params[:-1], t, y), at_jump=at_jump
+    )
+    return problem.replace(system=delayed)

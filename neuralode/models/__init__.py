@@ -1,0 +1,5 @@
+"""Models built on `solve` alone."""
+
+from neuralode.models.mlp import MLPField
+
+__all__ = ["MLPField"]

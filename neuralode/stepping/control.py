@@ -1,0 +1,90 @@
+"""How large a step may be."""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from neuralode.problem import Problem, Settings
+
+SAFETY = 0.9
+LEAST_FACTOR = 0.2
+# A state far from zero that barely moves is held to its motion, not its size. Otherwise steps near
+# an equilibrium grow until the state jitters at rtol * |y|, and gradients integrate that jitter.
+MOTION_WEIGHT = 10
+ROUNDING_UNITS = 100
+
+
+@dataclass(frozen=True)
+class Adaptive:
+    """Steps that keep the error ratio, the estimate over its tolerance, just under one."""
+
+    error_power: int
+    growth: float
+    dtmax: Array | None = None
+
+    def next_time(self, t: Array, h: Array, limit: Array) -> Array:
+        if self.dtmax is not None:
+            h = jnp.minimum(h, self.dtmax)
+        # Equal steps up to the limit cost no more than full ones and a remnant, and err less.
+        pieces = jnp.ceil((limit - t) / h)
+        return jnp.where(pieces > 1, t + (limit - t) / pieces, limit)
+
+    def next_size(self, planned: Array, taken: Array, error: Array) -> Array:
+        factor = SAFETY * error ** (-1 / self.error_power)
+        size = taken * jnp.clip(factor, LEAST_FACTOR, self.growth)
+        # A step that a limit cut short says little against the planned size.
+        return jnp.where(factor >= self.growth, jnp.maximum(size, planned), size)
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """Steps to each multiple of `dt`. A step can only fail by not being finite, and that is final."""
+
+    dt: Array
+
+    def next_time(self, t: Array, h: Array, limit: Array) -> Array:
+        rounding = 4 * jnp.finfo(t.dtype).eps
+        t_next = (jnp.floor((t + rounding * jnp.abs(t)) / self.dt) + 1) * self.dt
+        return jnp.where(t_next + rounding * jnp.abs(t_next) < limit, t_next, limit)
+
+    def next_size(self, planned: Array, taken: Array, error: Array) -> Array:
+        return jnp.where(error <= 1, planned, 0)
+
+
+@dataclass(frozen=True)
+class Retrace(Fixed):
+    """Steps straight to each limit: a backward pass over the fixed steps of a forward one."""
+
+    def next_time(self, t: Array, h: Array, limit: Array) -> Array:
+        return limit
+
+
+Control = Adaptive | Fixed
+
+
+def largest(ratios: Array, axis: int | tuple[int, ...] = -1) -> Array:
+    """The maximum, with NaN counted as infinite."""
+    return jnp.max(jnp.where(jnp.isnan(ratios), jnp.inf, ratios), axis, initial=0)
+
+
+def state_error(
+    settings: Settings, estimate: Array, y: Array, y_new: Array, motion: Array
+) -> Array:
+    """The error ratio of a step. The worst component decides, so none hides among many."""
+    precision = jnp.finfo(y.dtype)
+    rtol, eps = max(settings.rtol, float(precision.eps)), float(precision.eps)
+    size = jnp.maximum(jnp.abs(y), jnp.abs(y_new))
+    relative = jnp.minimum(rtol * size, rtol * MOTION_WEIGHT * motion + ROUNDING_UNITS * eps * size)
+    tolerance = max(settings.atol, float(precision.tiny)) + relative
+    return largest(jnp.where(jnp.isfinite(y_new), jnp.abs(estimate) / tolerance, jnp.inf))
+
+
+def first_step(problem: Problem, settings: Settings, slope: Array) -> Array:
+    """A guess from the time the state needs to change by its own size."""
+    size = jnp.linalg.norm(problem.y0, axis=1) + settings.atol
+    time_scale = jnp.fmin(size / jnp.linalg.norm(slope, axis=1), problem.end)
+    # The slope at the start says nothing about forcing that is yet to come.
+    boldness = 0.02 if problem.system.uses_time else 2.0
+    guess = boldness * max(settings.rtol, problem.eps) ** (1 / settings.tableau.error_power)
+    return guess * jnp.maximum(time_scale, 1e-4 * problem.end)

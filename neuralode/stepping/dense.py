@@ -1,0 +1,94 @@
+"""Dense output: the state between steps, and the transpose that the adjoint needs."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from neuralode.stepping.jumps import count_before, pick
+from neuralode.stepping.order_conditions import bernstein
+
+# Save times are visited in chunks, so that work grows with steps plus saves, not their product.
+WRITE_CHUNK = 128
+READ_CHUNK = 64
+
+
+class Step(NamedTuple):
+    """A step of each sample as a Bezier curve. Stacked along a first axis, steps form a window.
+
+    A rejected step has `start == end`, and a window's unused rows end at infinity.
+    """
+
+    start: Array  # (samples,)
+    end: Array
+    points: tuple[Array, ...]  # each (samples, size)
+
+    def __call__(self, t: Array) -> Array:
+        weights = basis(self.start, self.end, t, len(self.points) - 1)
+        terms = [weight[..., None] * point for weight, point in zip(weights, self.points)]
+        return sum(terms[1:], terms[0])
+
+
+def basis(start: Array, end: Array, t: Array, degree: int) -> list[Array]:
+    """The weight of each control point at time `t`."""
+    theta = jnp.clip((t - start) / jnp.where(end > start, end - start, 1), 0, 1)
+    return bernstein(jnp.where(t >= end, 1, theta), degree)  # type: ignore[arg-type,return-value]
+
+
+def step_containing(window: Step, t: Array) -> Step:
+    """For each of a sample's times `t`, the step with `start < t <= end`."""
+
+    def of_sample(steps: Step, times: Array) -> Step:
+        index = jnp.sum(steps.end < times[..., None], axis=-1, dtype=jnp.int32)
+        return jax.tree.map(lambda rows: rows.at[index].get(mode="clip"), steps)
+
+    return jax.vmap(of_sample, (1, 0))(window, t)
+
+
+def write_saves(
+    ys: Array, ts: Array, window: Step, start: Array, end: Array, *, chunked: bool = True
+) -> Array:
+    """Fill `ys` at the times in `(start, end]`, which the window covers."""
+
+    def fill(old: Array, times: Array) -> Array:
+        inside = (start[:, None] < times) & (times <= end[:, None])
+        return jnp.where(inside[..., None], step_containing(window, times)(times), old)
+
+    if not chunked or ts.shape[1] <= WRITE_CHUNK:
+        return fill(ys, ts)
+
+    first, stop = (count_before(ts, t, inclusive=True) for t in (start, end))
+    first, stop = jnp.where(first < stop, first, ts.shape[1]), jnp.where(first < stop, stop, 0)
+
+    def fill_chunk(chunk: Array, ys: Array) -> Array:
+        at = first.min() + chunk * WRITE_CHUNK
+        old, times = (jax.lax.dynamic_slice_in_dim(x, at, WRITE_CHUNK, 1) for x in (ys, ts))
+        return jax.lax.dynamic_update_slice_in_dim(ys, fill(old, times), at, 1)
+
+    return jax.lax.fori_loop(0, -((first.min() - stop.max()) // WRITE_CHUNK), fill_chunk, ys)
+
+
+def point_cotangents(
+    ys_bar: Array, ts: Array, start: Array, end: Array, degree: int
+) -> list[Array]:
+    """Pull the cotangents of the saves in `(start, end]` back to that step's control points."""
+    start, end = start[:, None], end[:, None]
+
+    def pull(cotangents: Array, times: Array) -> Array:
+        inside = (start < times) & (times <= end)
+        weights = jnp.where(inside, jnp.stack(basis(start, end, times, degree)), 0)
+        return jnp.einsum("pnk,nkd->pnd", weights, cotangents, precision="highest")
+
+    if ts.shape[1] <= READ_CHUNK:
+        return list(pull(ys_bar, ts))
+
+    first, stop = (count_before(ts, t[:, 0], inclusive=True) for t in (start, end))
+
+    def pull_chunk(chunk: Array, total: Array) -> Array:
+        index = first[:, None] + chunk * READ_CHUNK + jnp.arange(READ_CHUNK)
+        times = jnp.where(index < stop[:, None], pick(ts, index), jnp.inf)
+        return total + pull(pick(ys_bar, index), times)
+
+    zero = jnp.zeros((degree + 1, *ys_bar[:, 0].shape), ys_bar.dtype)
+    return list(jax.lax.fori_loop(0, -((first - stop).min() // READ_CHUNK), pull_chunk, zero))

@@ -1,0 +1,52 @@
+"""Known discontinuities: steps end on them, and no stage looks across one."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from neuralode.batch import select
+from neuralode.problem import Problem
+
+
+def count_before(times: Array, t: Array, *, inclusive: bool) -> Array:
+    """For each sample, how many of its sorted `times` lie before `t`."""
+    side = "right" if inclusive else "left"
+    method = "compare_all" if times.shape[1] <= 64 else "scan_unrolled"
+    return jax.vmap(lambda row, at: jnp.searchsorted(row, at, side, method=method))(times, t)
+
+
+def pick(rows: Array, index: Array) -> Array:
+    """Entry `index[i]` of row i, for each sample i."""
+    return jax.vmap(lambda row, at: row.at[at].get(mode="clip"))(rows, index)
+
+
+def jumps_around(problem: Problem, t: Array, *, after: bool) -> tuple[Array, Array]:
+    """The jumps that enclose the smooth stretch just after `t`, or just before it."""
+    count, total = count_before(problem.jumps, t, inclusive=after), problem.jumps.shape[1]
+    lower = jnp.where(count > 0, pick(problem.jumps, count - 1), -jnp.inf)
+    return lower, jnp.where(count < total, pick(problem.jumps, count), jnp.inf)
+
+
+def beside(problem: Problem, jump: Array, side: int) -> Array:
+    """The nearest time that the field is sure to see on one side of a jump, despite rounding."""
+    distance = 4 * problem.eps * (jnp.abs(problem.origin) + jnp.abs(jump)) + problem.eps**4
+    return jnp.where(jnp.isfinite(jump), jump + side * distance, jump)
+
+
+def smooth_stretch(problem: Problem, t: Array, *, after: bool) -> tuple[Array | None, Array | None]:
+    """Bounds for the times at which a step from `t`, or one back from it, evaluates the field."""
+    if not problem.jumps.shape[1]:
+        return None, None
+    lower, upper = jumps_around(problem, t, after=after)
+    return beside(problem, lower, +1), beside(problem, upper, -1)
+
+
+def cross_jump(problem: Problem, t: Array, y: Array) -> Array:
+    """The state just after `t`, from the state `y` just before it."""
+    if problem.system.at_jump is None:
+        return y
+    index = count_before(problem.jumps, t, inclusive=False)
+    before, after = (problem.user_time(beside(problem, t, side)) for side in (-1, +1))
+    before = jnp.where(t > 0, before, after)  # the field has no side before the start
+    crossed = problem.batch.map(problem.system.at_jump, problem.params, index, before, after, y)
+    return select(pick(problem.jumps, index) == t, crossed, y)

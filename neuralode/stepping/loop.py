@@ -1,0 +1,85 @@
+"""The step loop. Forward solves, the adjoint and backsolve all advance through `trial_step`."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from neuralode.solution import Status
+from neuralode.stepping.control import Control
+
+
+class Progress(NamedTuple):
+    """Where each sample stands. Backward passes count time negative, so `t` always increases."""
+
+    t: Array
+    h: Array  # the size planned for the next step
+    steps: Array
+    rejected: Array
+    status: Array
+
+    @classmethod
+    def start(cls, t: Array, h: Array) -> "Progress":
+        zero = jnp.zeros(t.shape, jnp.int32)
+        return cls(t, h, zero, zero, zero)
+
+
+class Trial(NamedTuple):
+    error: Array  # per sample: at most one if the step is good enough
+    commit: Callable[[Array], tuple[Any, Any]]  # accepted -> (new state, what to record)
+
+
+class Stepper(Protocol):
+    """The equations that the loop advances."""
+
+    @property
+    def control(self) -> Control: ...
+
+    @property
+    def max_steps(self) -> int: ...
+
+    def unfinished(self, t: Array, state: Any) -> Array: ...
+
+    def limit(self, t: Array, state: Any) -> Array:
+        """The time that the next step must not pass."""
+
+    def attempt(self, t: Array, t_next: Array, state: Any, active: Array) -> Trial: ...
+
+
+def running(stepper: Stepper, progress: Progress, state: Any) -> Array:
+    return (progress.status == Status.OK) & stepper.unfinished(progress.t, state)
+
+
+def trial_step(stepper: Stepper, progress: Progress, state: Any) -> tuple[Progress, Any, Any]:
+    """Try one step for every running sample, and accept or reject it sample by sample."""
+    t, h, steps, rejected, status = progress
+    active = running(stepper, progress, state)
+    t_next = jnp.where(active, stepper.control.next_time(t, h, stepper.limit(t, state)), t)
+
+    trial = stepper.attempt(t, t_next, state, active)
+    error = jax.lax.stop_gradient(trial.error)  # no gradient flows through the choice of steps
+    accepted = active & (error <= 1)
+    state, record = trial.commit(accepted)
+
+    h = jnp.where(active, stepper.control.next_size(h, t_next - t, error), h)
+    t = jnp.where(accepted, t_next, t)
+    steps, rejected = steps + accepted, rejected + (active & ~accepted)
+
+    precision = jnp.finfo(t.dtype)
+    vanished = ~(h > 2 * precision.eps * jnp.abs(t) + precision.tiny**0.5)
+    cause = jnp.where(jnp.isfinite(error), Status.STEP_UNDERFLOW, Status.NON_FINITE)
+    failure = jnp.where(steps >= stepper.max_steps, Status.MAX_STEPS, Status.OK)
+    failure = jnp.where(vanished, cause, failure).astype(status.dtype)
+    status = jnp.where(active & stepper.unfinished(t, state), failure, status)
+    return Progress(t, h, steps, rejected, status), state, record
+
+
+def march(stepper: Stepper, progress: Progress, state: Any) -> tuple[Progress, Any]:
+    """Step until every sample has finished or failed."""
+    return jax.lax.while_loop(
+        lambda carry: running(stepper, *carry).any(),
+        lambda carry: trial_step(stepper, *carry)[:2],
+        (progress, state),
+    )

@@ -1,0 +1,97 @@
+"""Runge-Kutta coefficients, taken from diffrax and completed with dense output."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from neuralode.choices import unknown_choice
+from neuralode.stepping.order_conditions import bernstein, dense_weights, order_of
+
+FROM_DIFFRAX = ("tsit5", "dopri5", "dopri8", "bosh3", "heun", "midpoint", "ralston")
+# diffrax has no tableau for these two. Neither has an error estimate.
+FIXED_STEP = {
+    "euler": ([[0]], [1]),
+    "rk4": (np.diag([1 / 2, 1 / 2, 1], -1), [1 / 6, 1 / 3, 1 / 3, 1 / 6]),
+}
+EXTRA_NODES = (0.4, 0.15, 0.8, 0.55, 0.3, 0.7)
+
+
+@dataclass(frozen=True, eq=False)
+class Tableau:
+    """Stage i has the slope `k[i] = f(t + c[i] h, y + h a[i] @ k)`."""
+
+    name: str
+    a: np.ndarray
+    dense: np.ndarray  # y + h dense @ k are the step's control points; the last is the new state
+    error: np.ndarray | None  # h error @ k estimates the local error
+    order: int
+    error_power: int  # the estimate shrinks like h ** error_power
+
+    @property
+    def b(self) -> np.ndarray:
+        return self.dense[-1]
+
+    @property
+    def c(self) -> np.ndarray:
+        return self.a.sum(axis=1).round(14)
+
+    @property
+    def end_stage(self) -> int | None:
+        """The stage that is evaluated at the new state, whose slope starts the next step."""
+        matches = np.flatnonzero(np.all(np.abs(self.a - self.b) < 1e-14, axis=1))
+        return int(matches[0]) if len(matches) else None
+
+
+def find_tableau(solver: Any) -> Tableau:
+    """The tableau of a solver's name, or of a diffrax solver object."""
+    if isinstance(solver, str):
+        return _named(solver.lower())
+    if type(solver).__name__ == "Euler":
+        return _named("euler")
+    if not hasattr(getattr(solver, "tableau", None), "a_lower"):
+        raise TypeError(
+            f"solver must be a name or a diffrax Runge-Kutta solver with one tableau, such as "
+            f"'tsit5' or diffrax.Tsit5(), not {type(solver).__name__}"
+        )
+    return _from_diffrax(solver if isinstance(solver, type) else type(solver))
+
+
+@functools.cache
+def _named(name: str) -> Tableau:
+    if name in FIXED_STEP:
+        a, b = (np.array(x, float) for x in FIXED_STEP[name])
+        return _complete(name, a, b, None)
+    if name not in FROM_DIFFRAX:
+        raise ValueError(unknown_choice("solver", name, [*FROM_DIFFRAX, *FIXED_STEP]))
+    import diffrax  # slow to import, so not before the first solve
+
+    return _from_diffrax(getattr(diffrax, name.capitalize()))
+
+
+@functools.cache
+def _from_diffrax(solver: Any) -> Tableau:
+    source = solver.tableau
+    a = np.zeros((len(source.b_sol),) * 2)
+    for i, row in enumerate(source.a_lower, start=1):
+        a[i, :i] = row
+    if source.a_diagonal is not None:
+        a += np.diag(source.a_diagonal)
+    return _complete(solver.__name__.lower(), a, np.array(source.b_sol), np.array(source.b_error))
+
+
+def _complete(name: str, a: np.ndarray, b: np.ndarray, error: np.ndarray | None) -> Tableau:
+    """Add dense output at most one order below the method's, with further stages if need be."""
+    order = order_of(a, b)
+    error_power = 1 + (order if error is None else min(order, order_of(a, b - error)))
+    for node in EXTRA_NODES:
+        candidates = (dense_weights(a, b, degree) for degree in range(order, 0, -1))
+        dense = next(weights for weights in candidates if weights is not None)
+        degree = len(dense) - 1
+        if degree >= order - 1:
+            return Tableau(name, a, dense, error, order, error_power)
+        row = np.array(bernstein(np.array(node), degree)) @ dense
+        a, b = np.pad(np.vstack([a, row]), ((0, 0), (0, 1))), np.append(b, 0)
+        error = None if error is None else np.append(error, 0)
+    raise ValueError(f"found no dense output of order {order - 1} for the solver {name!r}")

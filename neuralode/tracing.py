@@ -1,0 +1,66 @@
+"""A user's function as a pure program, with every array that it reads lifted out as a parameter.
+
+Tracing afresh on each call sees closed-over values as they are now. Programs compare by their
+operations, so the same function with new weights finds the code that is already compiled.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jaxtyping import Array
+
+
+class Program:
+    def __init__(self, jaxpr: Jaxpr) -> None:
+        self.jaxpr = jaxpr
+        self._key = _fingerprint(jaxpr)
+        self._hash = hash(self._key)
+
+    def __call__(self, params: tuple[Array, ...], *arguments: Array) -> Array:
+        return jax.core.eval_jaxpr(self.jaxpr, params, *arguments)[0]
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and self._key == other._key
+
+    def reads(self, argument: int) -> bool:
+        variable = self.jaxpr.invars[argument]
+        used = [*self.jaxpr.outvars, *(x for equation in self.jaxpr.eqns for x in equation.invars)]
+        return any(x is variable for x in used)
+
+
+def trace(function: Callable[..., Array], *arguments: Any) -> tuple[Program, tuple[Array, ...]]:
+    # A new wrapper each time, or JAX would answer from its cache with the old closed-over values.
+    closed = jax.make_jaxpr(lambda *values: function(*values))(*arguments)
+    return Program(closed.jaxpr.replace()), tuple(closed.consts)
+
+
+def _fingerprint(jaxpr: Jaxpr) -> Hashable:
+    numbers: dict[Any, int] = {}
+
+    def name(atom: Any) -> Hashable:
+        if isinstance(atom, Literal):
+            return atom.aval, np.asarray(atom.val).tobytes()
+        return atom.aval, numbers.setdefault(atom, len(numbers))
+
+    inputs = tuple(map(name, [*jaxpr.constvars, *jaxpr.invars]))
+    equations = tuple(
+        (x.primitive, tuple(map(name, [*x.invars, *x.outvars])), _hashable(tuple(x.params.items())))
+        for x in jaxpr.eqns
+    )
+    return inputs, equations, tuple(map(name, jaxpr.outvars))
+
+
+def _hashable(value: Any) -> Hashable:
+    if isinstance(value, tuple | list):
+        return tuple(map(_hashable, value))
+    if isinstance(value, ClosedJaxpr):
+        return _fingerprint(value.jaxpr), tuple(map(id, value.consts))
+    if isinstance(value, Jaxpr):
+        return _fingerprint(value)
+    return value if isinstance(value, Hashable) else id(value)
