@@ -59,6 +59,9 @@ VARIANTS = {
     "commented-out row": CLEAN + "#2,3,5,9\n",
     "units row": f"{HEADER}\n,mg/m2,h,1/mL\n{BODY}",
     "units in header": f"ID,Dose [mg],TIME (h), Conc (mg/L)\n{BODY}",
+    "units after commas": "id;dose, mg;time, h;conc, mg/L\n" + BODY.replace(",", ";"),
+    "statistics below": CLEAN + "Mean,3.9,,314\nSD,0.8,,624\n(5 rows)\nEND\n",
+    "row of NA": CLEAN.replace("\n2,", "\nNA,NA,NA,NA\n2,", 1),
     "totals and source": CLEAN + "Total,19.5,,1257.75\n\nSource: our own lab\n",
     "unsorted": "\n".join([HEADER, *ROWS[::-1]]),
     "trailing separators": f"{HEADER}\n" + BODY.replace("\n", ",,\n") + ",,,\n",
@@ -101,8 +104,12 @@ def test_variants_read_like_the_clean_file(read, name):
         ("Title\n" + CLEAN.replace(",8", ',"8'), "row 7: a quote is never closed"),
         (CLEAN.replace(",", " "), "row 3 has fewer cells"),
         (SEMICOLONS.replace(";8", ";8,5"), "row 6.*does not fit the decimal mark"),
-        ("A title\n" + CLEAN.replace("conc", "concn"), "no column 'conc'. Did you mean 'concn'"),
+        (
+            "A title\n" + CLEAN.replace("conc", "concn"),
+            "unknown column 'conc': did you mean 'concn'",
+        ),
         (CLEAN.replace("conc", "conc,conc"), "could be columns 4"),
+        ("id\tdose\ttime\t\tconc\n1\t3\t0\t\t5\n1\t3\t100\t6\n", "row 3 has a value under no"),
         (HEADER, "no rows of data"),
         (BODY, "no line of column names"),
         ("", "it is empty"),
@@ -118,8 +125,8 @@ def test_bad_files_name_the_cause(read, text, message):
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        ({"day_first": True}, "Did you mean 'dayfirst'"),
-        ({"time_unit": "hour"}, "Did you mean 'hours'"),
+        ({"day_first": True}, "did you mean 'dayfirst'"),
+        ({"time_unit": "hour"}, "did you mean 'hours'"),
         ({"interval": 1}, "not both"),
         ({"time": None, "interval": -1}, "positive number"),
         ({"observe": "TIME"}, "are both column 'time'"),
@@ -134,7 +141,7 @@ def test_bad_options_name_the_cause(read, keywords, message):
 
 def test_missing_and_oversized_files(read, tmp_path, monkeypatch):
     read(CLEAN, **ROLES)
-    with pytest.raises(DataError, match=r"no file .*trail.csv. Did you mean 'trial.csv'"):
+    with pytest.raises(DataError, match=r"no file .*trail.csv.*did you mean 'trial.csv'"):
         read_csv(tmp_path / "trail.csv")
     monkeypatch.setattr(csv_file, "MAX_FILE_BYTES", 10)
     with pytest.raises(DataError, match="over the limit"):
@@ -142,7 +149,7 @@ def test_missing_and_oversized_files(read, tmp_path, monkeypatch):
 
 
 def test_columns_are_chosen_when_not_named(read):
-    data = read("Pelts, by year\nYear;Lynx;Hare\n1901;6,1;47\n1900;4;30\n")
+    data = read("Pelts;by;Hewitt\nYear;Lynx;Hare\n1901;6,1;47\n1900;4;30\n")
     assert data.names == ("Lynx", "Hare")
     assert data.ys.tolist() == [[[4, 30], [6.1, 47]]]
     assert read("Water level\n1.125\n2.250\n", interval=1).names == ("Water level",)
@@ -221,6 +228,19 @@ def test_dates(read, form):
     assert (data.to_dates(days) == dates).all()
 
 
+def test_date_and_time_of_day_in_two_columns(read):
+    text = "Date,Time,y\n31/01/2024,10:00:00,5\n01/02/2024,04:00:00,6\n"
+    assert read(text, time=["date", "time"]).ts.tolist() == [[0, 0.75]]
+    with pytest.raises(DataError, match=r"row 3.*time=\['Date', 'Time'\]"):
+        read(text, time="time", observe="y")
+
+
+def test_rows_of_data_are_not_taken_for_units_or_totals(read):
+    assert read("a,b\nBLQ,BLQ\n1,2\n", interval=1, missing="BLQ").lengths.tolist() == [2]
+    assert read("on\ntrue\nfalse\n", interval=1).ys.ravel().tolist() == [1, 0]
+    assert read("id,y\nAnn,1\nMax,2\nMax,3\n", interval=1, id="id").lengths.tolist() == [1, 2]
+
+
 def test_other_times(read):
     def times(*cells, **options):
         return read("date;y\n" + "".join(f"{cell};1\n" for cell in cells), **options).ts[0].tolist()
@@ -229,6 +249,8 @@ def test_other_times(read):
     assert times("2024-03-31T01:00+01:00", "2024-03-31T03:00+02:00", time_unit="hours") == [0, 1]
     assert times("0:00:30", "25:00:00", time_unit="minutes") == [0.5, 1500]
     assert times("00:30", "02:00", date_format="%M:%S", time_unit="seconds") == [0, 90]
+    assert times("202312", "202401") == [0, 31]
+    assert times("2024-01-01 00:00:00 UTC", "2024-01-01 12:00:00 UTC") == [0, 0.5]
     assert times("Sept 2023", "October 2023") == [0, 30]
     assert times("01/02/2024", "01/03/2024", dayfirst=True) == [0, 29]
     assert times("01/02/2024", "01/03/2024", dayfirst=False) == [0, 1]

@@ -1,7 +1,6 @@
 """Columns of cells that know where they came from, and finding one by name."""
 
 import dataclasses
-import difflib
 import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -10,9 +9,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from neuralode.choices import unknown_choice
 from neuralode.data.dataset import DataError
 
-_UNIT = re.compile(r"\s*[(\[].*[)\]]\s*$")
+_UNIT = re.compile(r"[(\[].*[)\]]\s*$|, .*")
 # From strict to loose, so that "t" and "T" can still be two columns.
 _SPELLINGS: tuple[Callable[[str], str], ...] = (
     str.strip,
@@ -62,6 +62,11 @@ class Header:
                 index.pop("", None)
                 self._indexes.append((spell, index))
 
+    @property
+    def listed(self) -> list[str]:
+        """The names, made safe to print in one line."""
+        return [repr(label[:40])[1:-1] for label in self.labels if label]
+
     def matching(self, name: str) -> list[int]:
         """The positions of the columns that `name` matches best."""
         return next(
@@ -72,19 +77,10 @@ class Header:
         """The position of the one column called `name`."""
         found = self.matching(name)
         if not found:
-            raise DataError(f"{self.source} has no column {name!r}. {choices(name, self.labels)}")
+            raise DataError(f"{self.source}: {unknown_choice('column', name, self.listed)}")
         if len(found) > 1:
             rivals = " and ".join(f"{i + 1} ({self.labels[i]!r})" for i in found[:5])
             raise DataError(
                 f"{self.source}: {name!r} could be columns {rivals}. Rename all but one"
             )
         return found[0]
-
-
-def choices(name: str, valid: Sequence[str]) -> str:
-    """A sentence that lists the valid names, led by the nearest to `name`."""
-    by_folded = {label.casefold(): label for label in valid if label}
-    nearest = difflib.get_close_matches(name.casefold(), by_folded, n=1)
-    guess = f"Did you mean {by_folded[nearest[0]]!r}? " if nearest else ""
-    listed = [repr(label[:40]) for label in valid if label]
-    return f"{guess}The choices are {', '.join(listed[:20])}{', ...' * (len(listed) > 20)}"

@@ -4,7 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from neuralode.data.columns import Column, Header, choices
+from neuralode.choices import unknown_choice
+from neuralode.data.columns import Column, Header
 from neuralode.data.dataset import DataError, Dataset
 from neuralode.data.frame import complete_roles, from_columns
 from neuralode.data.layout import find_layout
@@ -16,7 +17,7 @@ MAX_FILE_BYTES = 2**30
 
 def read_csv(
     path: str | os.PathLike[str],
-    time: str | None = None,
+    time: Names = None,
     observe: Names = None,
     id: Names = None,
     covariates: Names = (),
@@ -34,7 +35,8 @@ def read_csv(
 
     Args:
         path: the file. Titles, comments, the separator and the decimal mark are recognised.
-        time: the column of numbers, dates or durations. Optional if its name is plainly a time's.
+        time: the column of numbers, dates or durations, or two that hold the date and the time of
+            day. Optional if its name is plainly a time's.
         observe: the measured columns. By default, every column that has no other role.
         id: the column or columns that tell series apart.
         covariates: columns with one value a series.
@@ -67,8 +69,8 @@ def read_csv(
     layout = find_layout(text, roles.named, separator, source)
     header = Header(layout.header, source)
     roles = complete_roles(roles, header)
-    time_position = None if roles.time is None else header.find(roles.time)
-    cells = data_rows(text, layout, time_position, empty_rows, source)
+    time_position = header.find(roles.time[0]) if roles.time else None
+    cells = data_rows(text, layout, time_position, empty_rows, cell_options, source)
     table = [Column(source, name, cells[i]) for i, name in enumerate(layout.header)]
     return from_columns(table, roles, cell_options, expect_commas=layout.separator == ";")
 
@@ -82,8 +84,8 @@ def _read_text(path: Path, encoding: str) -> str:
             )
         text = path.read_text(encoding=encoding)
     except FileNotFoundError:
-        nearby = sorted(other.name for other in path.parent.glob(f"*{path.suffix}"))
-        hint = f". {choices(path.name, nearby)}" if nearby else ""
+        nearby = sorted(other.name for other in path.parent.glob("*.[cCtTdD]??"))[:20]
+        hint = f" ({unknown_choice('file', path.name, nearby)})" if nearby else ""
         raise DataError(f"there is no file {path}{hint}") from None
     except (OSError, LookupError) as error:
         raise DataError(f"cannot read {path}: {error}") from None

@@ -8,19 +8,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from neuralode.data.columns import Column, Header, choices
+from neuralode.data.columns import Column, Header
 from neuralode.data.dataset import DataError, Dataset
-from neuralode.data.numeric import NumberReader
-from neuralode.data.options import Names, Options, Roles
+from neuralode.data.numeric import NumberReader, missing_cells
+from neuralode.data.options import TIME_NAMES, Names, Options, Roles
 from neuralode.data.series import assemble, label_series, one_per_series
 from neuralode.data.times import Times, read_times
-
-_TIME_NAMES = ("time", "t", "date", "datetime", "timestamp", "year", "day", "hour")
 
 
 def from_frame(
     frame: pd.DataFrame,
-    time: str | None = None,
+    time: Names = None,
     observe: Names = None,
     id: Names = None,
     covariates: Names = (),
@@ -66,14 +64,14 @@ def complete_roles(roles: Roles, header: Header) -> Roles:
             raise DataError(
                 f"{source}: {taken[position]!r} and {name!r} are both column {labels[position]!r}"
             )
-    if roles.time is None and roles.interval is None:
-        likely = {i for name in _TIME_NAMES for i in header.matching(name)} - set(taken)
+    if not roles.time and roles.interval is None:
+        likely = {i for name in TIME_NAMES for i in header.matching(name)} - set(taken)
         if len(likely) != 1:
             raise DataError(
                 f"{source}: name the time column with time=, or give a fixed step with "
-                f"interval=. {choices('time', labels)}"
+                f"interval=. The columns are {', '.join(header.listed[:20])}"
             )
-        return complete_roles(dataclasses.replace(roles, time=labels[likely.pop()]), header)
+        return complete_roles(dataclasses.replace(roles, time=(labels[likely.pop()],)), header)
     rest = tuple(name for i, name in enumerate(labels) if name and i not in taken)
     if not (roles.observe or rest):
         raise DataError(f"{source} has no column left to observe")
@@ -87,19 +85,25 @@ def from_columns(
     source = table[0].source
     header = Header([column.name for column in table], source)
     named = {name: table[header.find(name)] for name in roles.named}
-    if roles.time is not None:
-        used = ~np.all([_empty(column) for column in named.values()], axis=0)
+    if roles.time and missing_cells(named[roles.time[0]], options).any():
+        measured = [column for name, column in named.items() if name not in roles.id]
+        used = ~np.all([missing_cells(column, options) for column in measured], axis=0)
         if not used.any():
             raise DataError(f"{source} has no values in the columns {list(named)}")
         if not used.all():
-            named = {n: dataclasses.replace(c, cells=c.cells[used]) for n, c in named.items()}
+            table = [dataclasses.replace(column, cells=column.cells[used]) for column in table]
+            return from_columns(table, roles, options, expect_commas)
 
     measured = [column for name, column in named.items() if name not in roles.id]
     numbers = NumberReader(measured, options, expect_commas)
     rows = len(named[roles.observe[0]].cells)
     series, ids = label_series([named[name] for name in roles.id], rows)
-    if roles.time is not None:
-        times = read_times(named[roles.time], numbers, options, coded_dates=True)
+    if roles.time:
+        clock = _joined([named[name] for name in roles.time])
+        times = read_times(clock, numbers, options, coded_dates=True)
+        durations = times.unit is not None and times.origin is None
+        if durations and pd.Timedelta(times.values.max(), times.unit).days == 0:
+            _require_one_date([table[i] for i in header.matching("date")], clock, series)
         if not roles.id:
             _warn_of_merged_series(times.values, source)
     elif isinstance(roles.interval, str):
@@ -124,8 +128,23 @@ def evenly_spaced(series: np.ndarray, interval: Any, options: Options) -> Times:
     return Times(pd.Series(series).groupby(series).cumcount().to_numpy(float) * interval)
 
 
-def _empty(column: Column) -> np.ndarray:
-    return column.text == "" if column.cells.dtype.kind == "O" else column.cells.isna().to_numpy()
+def _joined(columns: list[Column]) -> Column:
+    if len(columns) == 1:
+        return columns[0]
+    texts = [" ".join(parts).strip() for parts in zip(*(column.text for column in columns))]
+    name = " and ".join(column.name for column in columns)
+    return Column(columns[0].source, name, pd.Series(texts, columns[0].cells.index, object))
+
+
+def _require_one_date(dates: list[Column], clock: Column, series: np.ndarray) -> None:
+    """Times of day from different dates would be sorted among each other."""
+    for date in dates:
+        if clock.cells.dtype.kind == "O" and date is not clock:
+            first = pd.Series(date.text).groupby(series).transform("first").to_numpy()
+            date.refuse(
+                date.text != first,
+                f"is another day in the same series. Pass time={[date.name, clock.name]}",
+            )
 
 
 def _warn_of_merged_series(ts: np.ndarray, source: str) -> None:

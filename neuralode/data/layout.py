@@ -10,6 +10,7 @@ from typing import NamedTuple
 from neuralode.data.columns import Header
 from neuralode.data.dataset import DataError
 from neuralode.data.numeric import is_number
+from neuralode.data.options import TIME_NAMES
 
 MAX_LINES_ABOVE_HEADER = 1000
 SPACES = " "
@@ -67,12 +68,13 @@ def _candidates(
         below = numbered[bisect.bisect(numbered, number) :][:_ROWS_SAMPLED]
         width = statistics.mode([len(rows[i]) for i in below] or [0])
         named = sum(bool(cell) and not is_number(cell) for cell in cells)
-        matches = sum(map(bool, map(Header(cells, "").matching, wanted)))
+        matching = Header(cells, "").matching
+        matches, timed = sum(map(bool, map(matching, wanted))), any(map(matching, TIME_NAMES))
         complete, fits = matches == len(wanted), width in (len(cells), named)
         if complete and fits and not comment:
             last = min(last, number + _ROWS_SAMPLED)
         explicit = separator != SPACES
-        rank = (complete, fits, matches, width > 1, explicit, not comment, named, -number)
+        rank = (complete, fits, matches, width > 1, explicit, not comment, timed, named, -number)
         yield rank, Layout(number, separator, cells)
 
 

@@ -11,11 +11,11 @@ import pandas as pd
 from neuralode.data.columns import Column
 from neuralode.data.options import Options, as_names
 
-MISSING = frozenset(
+_MISSING = frozenset(
     {"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "-nan", "nat", "null", "none", "missing"}
     | {"-", "--", "\N{EN DASH}", "\N{EM DASH}", ".", "?"}
 )
-_SWITCHES = {"true": "1", "false": "0", "yes": "1", "no": "0"}
+SWITCHES = {"true": "1", "false": "0", "yes": "1", "no": "0"}
 _SIGNS = str.maketrans("\N{MINUS SIGN}\N{EN DASH}\N{FULLWIDTH FULL STOP}dD", "--.ee")
 _GROUP_MARKS = r"\s'\N{RIGHT SINGLE QUOTATION MARK}"
 
@@ -34,6 +34,19 @@ def is_number(text: str) -> bool:
     return any(grammar.fullmatch(text.translate(_SIGNS)) for grammar in _NUMBER.values())
 
 
+def missing_markers(options: Options) -> frozenset[str]:
+    """The texts, in lower case, that mean no value."""
+    return _MISSING | {marker.strip().casefold() for marker in as_names(options.missing)}
+
+
+def missing_cells(column: Column, options: Options) -> np.ndarray:
+    """True where a cell is null, empty or marked as missing."""
+    if column.cells.dtype.kind != "O":
+        return column.cells.isna().to_numpy()
+    markers = missing_markers(options)
+    return np.array([text.casefold() in markers for text in column.text], bool)
+
+
 class NumberReader:
     """Reads the numeric columns of one table, which between them settle what "1,234" means.
 
@@ -43,15 +56,9 @@ class NumberReader:
 
     def __init__(self, columns: Sequence[Column], options: Options, expect_commas: bool) -> None:
         self._columns = columns
-        self._decimal = options.decimal
+        self._options = options
         self._expect_commas = expect_commas
-        markers = as_names(options.missing)
-        self._markers = MISSING | {marker.strip().casefold() for marker in markers}
-        self._sentinels = [_float(marker, ".") for marker in markers]
-
-    def missing(self, column: Column) -> np.ndarray:
-        """True where a cell is empty or holds a marker of a missing value."""
-        return np.array([text.casefold() in self._markers for text in column.text], bool)
+        self._sentinels = [_float(marker, ".") for marker in as_names(options.missing)]
 
     def read(self, column: Column) -> np.ndarray:
         """The column as float64, NaN where missing."""
@@ -66,8 +73,8 @@ class NumberReader:
         return values
 
     def _parse(self, column: Column) -> np.ndarray:
-        present = ~self.missing(column)
-        mark = self._decimal or self._decimal_mark(column)
+        present = ~missing_cells(column, self._options)
+        mark = self._options.decimal or self._decimal_mark(column)
         values = np.full(len(present), np.nan)
         values[present] = _floats(column.text[present], mark)
         bad = present & np.isnan(values)
@@ -124,7 +131,7 @@ def _floats(texts: np.ndarray, mark: str) -> np.ndarray:
 def _float(text: str, mark: str) -> float:
     if re.fullmatch(r"[-+]?(inf|infinity|∞)", text, re.IGNORECASE):
         return np.inf
-    text = _SWITCHES.get(text.casefold(), text).translate(_SIGNS)
+    text = SWITCHES.get(text.casefold(), text).translate(_SIGNS)
     if not _NUMBER[mark].fullmatch(text):
         return np.nan
     return float(_GROUPING[mark].sub("", text).replace(mark, "."))

@@ -6,11 +6,12 @@ import numbers
 from collections.abc import Iterable
 from typing import Any
 
-from neuralode.data.columns import choices
+from neuralode.choices import unknown_choice
 from neuralode.data.dataset import DataError
 
 Names = str | Iterable[str] | None
 
+TIME_NAMES = ("time", "t", "date", "datetime", "timestamp", "year", "day", "hour")
 _ALLOWED: dict[str, tuple[Any, ...]] = {
     "decimal": (None, ".", ","),
     "dayfirst": (None, True, False),
@@ -37,7 +38,7 @@ class Options:
         for key, value in given.items():
             if key not in known:
                 keywords = ["time", "observe", "id", "covariates", "inputs", "interval", *known]
-                raise DataError(f"there is no option {key!r}. {choices(key, keywords)}")
+                raise DataError(unknown_choice("option", key, keywords))
             if key in _ALLOWED:
                 check_choice(key, value, _ALLOWED[key])
         return cls(**given)
@@ -47,7 +48,7 @@ class Options:
 class Roles:
     """Which column plays which part. An empty `observe` means every column without another."""
 
-    time: str | None
+    time: tuple[str, ...]  # none, one, or a date and a time of day
     observe: tuple[str, ...]
     id: tuple[str, ...]
     covariates: tuple[str, ...]
@@ -57,7 +58,7 @@ class Roles:
     @classmethod
     def checked(
         cls,
-        time: str | None,
+        time: Names,
         observe: Names,
         id: Names,
         covariates: Names,
@@ -69,7 +70,7 @@ class Roles:
         if not isinstance(interval, str | None):
             check_interval(interval)
         return cls(
-            None if time is None else str(time),
+            as_names(time),
             as_names(observe),
             as_names(id),
             as_names(covariates),
@@ -80,8 +81,8 @@ class Roles:
     @property
     def named(self) -> tuple[str, ...]:
         """Every column that was asked for by name."""
-        clock = [name for name in (self.time, self.interval) if isinstance(name, str)]
-        return (*clock, *self.observe, *self.id, *self.covariates, *self.inputs)
+        step = [self.interval] if isinstance(self.interval, str) else []
+        return (*self.time, *step, *self.observe, *self.id, *self.covariates, *self.inputs)
 
 
 def as_names(names: Any) -> tuple[str, ...]:
@@ -95,7 +96,7 @@ def as_names(names: Any) -> tuple[str, ...]:
 def check_choice(key: str, value: Any, allowed: tuple[Any, ...]) -> None:
     if value not in allowed:
         valid = [str(choice) for choice in allowed if choice is not None]
-        raise DataError(f"{key}={value!r} is not valid. {choices(str(value), valid)}")
+        raise DataError(unknown_choice(key, str(value), valid))
 
 
 def check_interval(interval: Any) -> None:

@@ -8,18 +8,27 @@ import pandas as pd
 
 from neuralode.data.dataset import DataError
 from neuralode.data.layout import SPACES, Layout
-from neuralode.data.numeric import MISSING
+from neuralode.data.numeric import SWITCHES, missing_markers
+from neuralode.data.options import Options
 
 # A cell such as "#N/A" or "#DIV/0!" starts a row of data, not a comment.
 _COMMENT = r"^[ \t]*(?:#(?!N/A|[A-Z/0]+[!?]|#{3,}[,;\t])|```).*"
 _SPACED_COMMENT = r"^[ \t]*(?:#+(?: |$)|```).*"
 _EMPTY_RECORD = "\x1a"
-_SUMMARY = re.compile(r"(grand )?(totals?|sum|mean|average):?", re.IGNORECASE)
-_VALUE = re.compile(r"(^|[\s<>~=])[-+.,]?\d(?!/[^\W\d])")  # but "1/h" is a unit
+_SUMMARY = re.compile(
+    r"(grand )?(totals?|sum|mean|average|median|sd|std|stdev|min|max|count):?", re.IGNORECASE
+)
+_MAX_FOOTER_ROWS = 100
+_VALUE = re.compile(r"(^\(?|[\s<>~=])[-+.,]?\d(?!/[^\W\d])")  # but "1/h" is a unit
 
 
 def data_rows(
-    text: str, layout: Layout, time: int | None, empty_rows: str | None, source: str
+    text: str,
+    layout: Layout,
+    time: int | None,
+    empty_rows: str | None,
+    options: Options,
+    source: str,
 ) -> pd.DataFrame:
     """The text of each cell, indexed by row number. `time` is the time column's position."""
     body = "".join(text.split("\n", layout.line + 1)[layout.line + 1 :])
@@ -30,21 +39,18 @@ def data_rows(
     cells.loc[empty_records, 0] = ""
     grid = cells.to_numpy()
     filled = (grid != "").any(axis=1)
+    words = missing_markers(options) | set(SWITCHES)
     rows = np.flatnonzero(filled)
-    if len(rows) > 1 and _is_units(grid[rows[0]]):
+    if len(rows) > 1 and _is_units(grid[rows[0]], words):
         filled[rows[0]] = False
-    for row in rows[:0:-1]:
-        if not _is_footer(grid[row], time):
+    for row in rows[:0:-1][:_MAX_FOOTER_ROWS]:
+        if not _is_footer(grid, row, time, words):
             break
         filled[row] = False
     if not filled.any():
         raise DataError(f"{source} has column names but no rows of data")
 
-    if layout.separator == SPACES and (short := filled & (grid[:, -1] == "")).any():
-        raise DataError(
-            f"{source}, row {cells.index[short.argmax()]} has fewer cells than the header, and "
-            "spaces do not show which is missing. Write NA in its place"
-        )
+    _require_aligned(cells[filled], layout, source)
     first, last = np.flatnonzero(filled)[[0, -1]]
     gaps = first + np.flatnonzero(empty_records[first:last])
     if len(gaps) and empty_rows is None:
@@ -54,6 +60,23 @@ def data_rows(
         )
     filled[gaps] = empty_rows == "missing"
     return cells[filled]
+
+
+def _require_aligned(cells: pd.DataFrame, layout: Layout, source: str) -> None:
+    """Where white space separates cells, a short row puts its values under the wrong names."""
+    short = cells[cells.columns[-1]] == ""
+    if layout.separator == SPACES and short.any():
+        raise DataError(
+            f"{source}, row {short.idxmax()} has fewer cells than the header, and spaces do not "
+            "show which is missing. Write NA in its place"
+        )
+    unnamed = [i for i, name in enumerate(layout.header) if i and not name]
+    shifted = short & (cells[unnamed] != "").any(axis=1)
+    if layout.separator == "\t" and layout.header[-1] and shifted.any():
+        raise DataError(
+            f"{source}, row {shifted.idxmax()} has a value under no name. If runs of tabs line "
+            "the columns up, pass separator=' '"
+        )
 
 
 def _mark_empty_records(body: str, layout: Layout) -> str:
@@ -107,14 +130,17 @@ def _explain(message: str, layout: Layout, source: str) -> str:
     return f"{source} is not a table: {message.strip()}"
 
 
-def _is_units(row: np.ndarray) -> bool:
+def _is_units(row: np.ndarray, words: frozenset[str]) -> bool:
+    """`words` are the texts that a row of data may hold in place of numbers."""
     texts = {text.strip().casefold() for text in row}
-    return not any(map(_VALUE.search, texts)) and not texts <= MISSING - {"-", "--"}
+    return not any(map(_VALUE.search, texts)) and not texts <= words - {"-", "--"}
 
 
-def _is_footer(row: np.ndarray, time: int | None) -> bool:
-    texts = [text.strip() for text in row if text.strip()] or [""]
-    if len(texts) == 1 and len(row) > 1 and re.match(r"[^\W\d].*\s[^\W\d]", texts[0]):
-        return True  # a sentence, such as a source
-    timed = time is not None and _VALUE.search(row[time])
-    return not timed and bool(_SUMMARY.fullmatch(texts[0]))
+def _is_footer(grid: np.ndarray, row: int, time: int | None, words: frozenset[str]) -> bool:
+    used = np.flatnonzero(grid[row] != "")
+    label = grid[row, used[0]].strip()
+    if used.tolist() == [0] and grid.shape[1] > 1:  # a note, such as a source
+        return label.casefold() not in words and not re.match(r"[-+<>.,]?\d", label)
+    timed = time is not None and _VALUE.search(grid[row, time])
+    # A label that comes back is a series' id.
+    return not timed and bool(_SUMMARY.fullmatch(label)) and (grid[:, used[0]] == label).sum() == 1

@@ -9,12 +9,12 @@ import pandas as pd
 
 from neuralode.data.columns import Column
 from neuralode.data.dataset import DataError
-from neuralode.data.numeric import NumberReader, is_number
+from neuralode.data.numeric import NumberReader, is_number, missing_cells
 from neuralode.data.options import Options
 
-_CLOCK = r"(\d+):([0-5]\d)(?::([0-5]\d(?:[.,]\d+)?))?\s*(?:([ap])\.?m\.?)?"
+_CLOCK = r"(\d{1,6}):([0-5]\d)(?::([0-5]\d(?:[.,]\d+)?))?\s*(?:([ap])\.?m\.?)?"
 _DATE_AND_CLOCK = re.compile(rf"(.*?)(?:(?:^|[\sT,]+){_CLOCK})?", re.IGNORECASE | re.DOTALL)
-_ZONE = re.compile(r"\d:\d\d[\d:.]*\s*(Z|[-+]\d\d(:?\d\d)?)$")
+_ZONE = re.compile(r"\d:\d\d[\d:.]*\s*(Z|UTC|[-+]\d\d(:?\d\d)?)$")
 _WORDS = re.compile(
     r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(st|nd|rd|th)\b"
     r"|(?<=jan|feb|mar|apr|jun|jul|aug|sep|oct|nov|dec)[a-z]+"
@@ -55,8 +55,7 @@ def read_times(column: Column, numbers: NumberReader, options: Options, coded_da
 
 def _stamps(column: Column, numbers: NumberReader, options: Options) -> np.ndarray | pd.Index:
     kind = column.cells.dtype.kind
-    absent = numbers.missing(column) if kind == "O" else column.cells.isna().to_numpy()
-    column.refuse(absent, _NO_TIME)
+    column.refuse(missing_cells(column, options), _NO_TIME)
     if kind in "mM":
         return pd.Index(column.cells) if kind == "m" else _iso(column.cells)
     if options.date_format is not None:
@@ -86,21 +85,24 @@ def _formatted(column: Column, date_format: str) -> pd.DatetimeIndex:
 
 
 def _numbers_or_coded_dates(values: np.ndarray, name: str) -> np.ndarray | pd.DatetimeIndex:
-    """20240131 is a date, and so is a spreadsheet's day number in a column called "date"."""
-    low, high = values.min(), values.max()
-    if low >= 1800_01_01 and high <= 2200_12_31 and not (values % 1).any():
-        stamps = pd.to_datetime(values.astype(int).astype(str), format="%Y%m%d", errors="coerce")
+    """20240131 is a date. So are 202401 and a spreadsheet's day number, if the name agrees."""
+    monthly = re.search("month|date|period|yyyymm", name, re.IGNORECASE) and values.max() < 1e6
+    digits = values * 100 + 1 if monthly else values
+    if digits.min() >= 1800_01_01 and digits.max() <= 2200_12_31 and not (values % 1).any():
+        stamps = pd.to_datetime(digits.astype(int).astype(str), format="%Y%m%d", errors="coerce")
         if not stamps.hasnans:
             return stamps
+    low, high = values.min(), values.max()
     if low >= 10_000 and high <= 80_000 and re.fullmatch(r"date[\s_]*(time)?", name, re.IGNORECASE):
         return _SPREADSHEET_EPOCH + pd.to_timedelta(np.round(values * 86_400_000), "ms")
     return values
 
 
 def _written_dates(column: Column, dayfirst: bool | None) -> pd.Index:
+    column.refuse(np.array([len(text) > 80 for text in column.text]), "is not a number or a date")
     iso_shaped = np.array([bool(re.match(r"\d{4}-\d\d", text)) for text in column.text])
     if iso_shaped.mean() > 0.5:
-        stamps = _iso(column.text)
+        stamps = _iso([text.replace(" UTC", "Z") for text in column.text])
         zoned = np.array([bool(_ZONE.search(text)) for text in column.text])
         if zoned.any() or (iso_shaped.all() and not stamps.hasnans):
             column.refuse(stamps.isna() | ~iso_shaped, "is not a date like the others")
