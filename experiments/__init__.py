@@ -1,0 +1,1 @@
+"""Experiments from config files: `python -m experiments.train CONFIG`."""

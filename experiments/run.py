@@ -1,0 +1,116 @@
+"""Runs a config: trains with each gradient method from the same start, and writes the results."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from experiments.audits import Auditor
+from experiments.folder import CHECKPOINT, FORMAT_VERSION, check_folder, claim_folder, write_json
+from experiments.metrics import curve_figures, metrics_writer, save_figure
+from experiments.schema import Config
+from experiments.tasks import Task, make_task
+from neuralode.reporting import failure_reason
+from neuralode.training.loop import Trained, train
+from neuralode.training.optimisers import FULL_BATCH
+from neuralode.training.parallel import is_leader
+from neuralode.training.saving import MODEL_FILE
+from neuralode.training.settings import solve_options
+from neuralode.training.validation import SettingsError
+
+
+def run(config: Config, out_dir: str | Path, *, plots: bool = True) -> dict[str, Any]:
+    """Runs or resumes `config` in `out_dir`, and returns what `summary.json` holds.
+
+    Under `jax.distributed` every process calls this, and only process 0 writes and gets results.
+    """
+    folder = Path(out_dir)
+    check_folder(folder, config)
+    task, wide = make_task(config)
+    settings, tolerances = task.settings(config)
+    if settings.optimiser == "least_squares" and "backsolve" in config.methods:
+        raise SettingsError("least_squares needs forward mode, which backsolve lacks; use lbfgs")
+    if is_leader():
+        claim_folder(folder, config)
+
+    summary: dict[str, Any] = {"version": FORMAT_VERSION, "methods": {}}
+    auditor = Auditor(task.objective, settings, config.audit.count)
+    results: dict[str, Trained] = {}
+    with jax.enable_x64(wide):
+        for method in config.methods:
+            with metrics_writer(folder / method, config.tensorboard and is_leader()) as on_save:
+                results[method] = trained = train(
+                    task.objective,
+                    settings,
+                    solve_options(tolerances, config.solver.name, method),
+                    seed=config.seed,
+                    checkpoint=folder / method / CHECKPOINT,
+                    label=method,
+                    probe=auditor,
+                    on_save=on_save,
+                )
+            if is_leader():
+                summary["methods"][method] = _finish(
+                    folder / method, config, task, trained, auditor
+                )
+        if not is_leader():
+            return {}
+        options = solve_options(tolerances, config.solver.name, "adjoint")
+        summary["untrained"] = _evaluate(task, task.objective.params, options)
+        summary["settings"] = settings.model_dump(mode="json") | tolerances.model_dump(mode="json")
+        write_json(folder / "summary.json", summary)
+        if plots:
+            _draw(folder, task, results, summary)
+    return json.loads((folder / "summary.json").read_bytes())
+
+
+def _finish(
+    folder: Path, config: Config, task: Task, trained: Trained, auditor: Auditor
+) -> dict[str, Any]:
+    """Saves the model and measures it, unless that was done before."""
+    history, result = trained.history, folder / "result.json"
+    if result.exists() and (folder / MODEL_FILE).exists() and not trained.steps_now:
+        return json.loads(result.read_bytes())
+    task.save(trained, folder / MODEL_FILE)
+    errors = [found["gradient_error"] for found in history.probes.values()]
+    row = {
+        "steps": len(history.loss),
+        "devices": trained.devices,
+        "gradient_error": max(
+            filter(math.isfinite, errors) if trained.failure else errors, default=None
+        ),
+        "step_seconds": float(np.median(history.seconds)) if history.seconds else None,
+        "train_seconds": sum(history.seconds),
+        "compile_seconds": sum(history.compile_seconds.values()),
+        "memory_bytes": history.memory_bytes,
+    }
+    if trained.failure:
+        row |= {"train_loss": None, "test_loss": None, "failure": trained.failure}
+    else:
+        row |= {"failure": None} | _evaluate(task, trained.params, trained.options)
+    if auditor.steps and not row["failure"]:
+        row |= auditor.count_work(trained.params, trained.options)
+    unconverged = task.settings(config)[0].optimiser in FULL_BATCH and not trained.converged
+    row["status"] = "failed" if row["failure"] else "not converged" if unconverged else "ok"
+    write_json(result, row)
+    return row
+
+
+def _evaluate(task: Task, params: Any, options: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return task.evaluate(params, options)
+    except RuntimeError as error:
+        failure = f"when scored: {failure_reason(error)}"
+        return {"train_loss": None, "test_loss": None, "failure": failure}
+
+
+def _draw(folder: Path, task: Task, results: dict[str, Trained], summary: dict[str, Any]) -> None:
+    figures = curve_figures({method: trained.history for method, trained in results.items()})
+    finished = {m: t.params for m, t in results.items() if not summary["methods"][m]["failure"]}
+    if finished:
+        figures |= task.figures(finished)
+    for name, figure in figures.items():
+        save_figure(figure, folder / "plots" / f"{name}.png")

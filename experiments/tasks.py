@@ -1,0 +1,103 @@
+"""What an experiment trains. A config's `task` names a function that returns one of these."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import equinox as eqx
+import jax
+from jaxtyping import PyTree
+
+from experiments.schema import Config
+from experiments.sources import load_data
+from neuralode.training.importing import import_named
+from neuralode.training.loop import Trained
+from neuralode.training.objective import Objective
+from neuralode.training.optimisers import FULL_BATCH
+from neuralode.training.problem import Problem
+from neuralode.training.result import Fit
+from neuralode.training.saving import save_params
+from neuralode.training.settings import LoopSettings, Tolerances
+from neuralode.training.validation import SettingsError
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Task:
+    """An objective, with a batch to test on. Subclass it to add scores or figures."""
+
+    def __init__(self, objective: Objective, test: PyTree = None) -> None:
+        self.objective = objective
+        self.test = test
+
+    def settings(self, config: Config) -> tuple[LoopSettings, Tolerances]:
+        return config.train, config.solver
+
+    def evaluate(self, params: PyTree, options: Mapping[str, Any]) -> dict[str, Any]:
+        """JSON for the summary, with at least `train_loss` and `test_loss`."""
+        mean_loss = eqx.filter_jit(self.objective.mean_loss)
+        batches = {"train_loss": self.objective.stages[-1].batches(0), "test_loss": self.test}
+        key = jax.random.key(0)
+        return {
+            name: None if batch is None else float(mean_loss(params, batch, key, **options))
+            for name, batch in batches.items()
+        }
+
+    def figures(self, params: Mapping[str, PyTree]) -> dict[str, "Figure"]:
+        """Figures by file name, given each finished method's parameters."""
+        return {}
+
+    def save(self, trained: Trained, path: Path) -> None:
+        save_params(path, trained.params)
+
+
+class SeriesTask(Task):
+    """The problem that `neuralode.fit` solves. Losses are mean squares in the data's units."""
+
+    def __init__(self, problem: Problem) -> None:
+        with problem.precision():
+            super().__init__(problem.objective())
+        self.problem = problem
+
+    def settings(self, config: Config) -> tuple[LoopSettings, Tolerances]:
+        return self.problem.settings, self.problem.settings
+
+    def evaluate(self, params: PyTree, options: Mapping[str, Any]) -> dict[str, Any]:
+        fit = Fit(self.problem, params)
+        found: dict[str, Any] = {}
+        for part, score in [("train", fit.train_score), ("test", fit.test_score)]:
+            found[f"{part}_loss"] = score and score.rmse**2
+            found[f"{part}_rmse"] = score and score.rmse
+            found[f"{part}_sum_of_squares"] = score and score.sum_of_squares
+            found[f"{part}_baseline_rmse"] = score and score.baseline_rmse
+        found["parameters"] = fit.named_parameters
+        if len(fit.data) == 1:
+            found["initial_state"] = dict(zip(fit.states, fit.initial_states[0].tolist()))
+        return found
+
+    def figures(self, params: Mapping[str, PyTree]) -> dict[str, "Figure"]:
+        from neuralode import plotting
+
+        fits = {method: Fit(self.problem, found) for method, found in params.items()}
+        return {"fit": plotting.plot_fits(fits), "field": plotting.plot_fields(fits)}
+
+    def save(self, trained: Trained, path: Path) -> None:
+        Fit(self.problem, trained.params, trained.history.loss).save(path)
+
+
+def make_task(config: Config) -> tuple[Task, bool]:
+    """The task of a config, and whether it runs in float64."""
+    if config.task is None:
+        data, test = load_data(config.data)
+        problem = Problem(data, config.model.field, config.fit_settings(), test)
+        return SeriesTask(problem), problem.settings.precision == "float64"
+    usual = "float64" if config.train.optimiser in FULL_BATCH else "float32"
+    wide = (config.precision or usual) == "float64"
+    with jax.enable_x64(wide):
+        task = import_named(config.task)(config)
+    if not isinstance(task, Task | Objective):
+        raise SettingsError(
+            f"task {config.task} must return a Task or an Objective, not {type(task).__name__}"
+        )
+    return task if isinstance(task, Task) else Task(task), wide

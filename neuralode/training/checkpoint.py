@@ -1,0 +1,71 @@
+"""Everything that a run needs in order to go on exactly where it stopped."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from neuralode.training.differences import first_difference
+from neuralode.training.optimisers import State
+from neuralode.training.storage import StorageError, pack, read_archive, unpack, write_archive
+
+
+class Position(NamedTuple):
+    """Where training stands. A step replaces it whole, so Ctrl-C never finds it half updated."""
+
+    state: State
+    best: PyTree  # the parameters with the lowest loss of this stage, kept in case of divergence
+    best_loss: float
+    key: np.ndarray
+    step: int  # also the data position
+    stage: int
+    stage_step: int
+    devices: int
+    step_limit: int  # the `max_steps` that backprop has needed so far
+
+
+@dataclass
+class History:
+    """What was measured on the way. `loss` and `seconds` have one entry a step."""
+
+    loss: list[float] = field(default_factory=list)
+    seconds: list[float] = field(default_factory=list)
+    probes: dict[int, dict[str, Any]] = field(default_factory=dict)
+    compile_seconds: dict[str, float] = field(default_factory=dict)  # by compiled program
+    memory_bytes: int = 0
+
+
+def save_checkpoint(path: Path, identity: Any, position: Position, history: History) -> None:
+    header = {
+        "identity": identity,
+        "probes": history.probes,
+        "compile_seconds": history.compile_seconds,
+        "memory_bytes": history.memory_bytes,
+    }
+    arrays = {
+        **pack("position", jax.tree.map(np.asarray, position)),
+        "loss": np.array(history.loss),
+        "seconds": np.array(history.seconds),
+    }
+    write_archive(path, "checkpoint", header, arrays)
+
+
+def load_checkpoint(path: Path, identity: Any, like: Position) -> tuple[Position, History]:
+    header, arrays = read_archive(path, "checkpoint")
+    if difference := first_difference(header["identity"], json.loads(json.dumps(identity))):
+        raise StorageError(
+            f"{path} belongs to another run ({difference}); it is untouched, so choose another "
+            "place for this one"
+        )
+    history = History(
+        arrays["loss"].tolist(),
+        arrays["seconds"].tolist(),
+        {int(step): found for step, found in header["probes"].items()},
+        header["compile_seconds"],
+        header["memory_bytes"],
+    )
+    return unpack("position", arrays, jax.tree.map(np.asarray, like)), history

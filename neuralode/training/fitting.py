@@ -1,0 +1,70 @@
+"""`fit`: from measurements to a model."""
+
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+from neuralode.data import Dataset
+from neuralode.training.loop import train
+from neuralode.training.optimisers import FULL_BATCH
+from neuralode.training.problem import Problem
+from neuralode.training.result import Fit
+from neuralode.training.settings import FitSettings, solve_options
+from neuralode.training.validation import validate
+
+
+class TrainingError(RuntimeError):
+    """Training could not go on. `best` is the fit with the lowest loss before that."""
+
+    def __init__(self, message: str, best: Fit) -> None:
+        super().__init__(message)
+        self.best = best
+
+
+def fit(
+    data: Dataset,
+    field: Any = None,
+    *,
+    test: Dataset | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Fit:
+    """Fits an ODE to measurements.
+
+        result = fit(read_csv("pelts.csv"))                       # a neural field
+        result = fit(data, sir, params={"beta": 1, "gamma": 1})   # your own sir(t, y, p)
+
+    Args:
+        data: from `read_csv`, `from_frame` or `from_arrays`.
+        field: your own field in the units of the data: a function, an Equinox module, or an
+            import path. It is called as `field(t, y)`, or as `field(t, y, p)`, where `p` holds
+            `params`, `constants`, covariates and inputs by name. `neural=True` adds a network.
+        test: other series to score on, in place of a `holdout`.
+        checkpoint: a file to keep the run in. The same call resumes from it.
+        progress: whether to show a progress bar.
+        **settings: those of `FitSettings`, described in docs/fitting.md. The usual ones are
+            `params`, `states`, `hidden`, `initial`, `holdout`, `steps` and `learning_rate`.
+
+    Raises:
+        SettingsError: a setting is unknown, invalid or does not suit the data.
+        TrainingError: a solve failed or the loss stopped being finite.
+    """
+    problem = Problem(data, field, validate(FitSettings, settings), test)
+    chosen = problem.settings
+    with problem.precision():
+        trained = train(
+            problem.objective(),
+            chosen,
+            solve_options(chosen, chosen.solver, chosen.gradient),
+            seed=chosen.seed,
+            checkpoint=None if checkpoint is None else Path(checkpoint).expanduser(),
+            label="fit" if progress else None,
+        )
+    result = Fit(problem, trained.params, trained.history.loss)
+    if trained.failure:
+        raise TrainingError(f"training failed {trained.failure}", result)
+    if chosen.optimiser in FULL_BATCH and chosen.steps and not trained.converged:
+        warnings.warn(f"{chosen.optimiser} had not converged; raise steps", stacklevel=2)
+    return result

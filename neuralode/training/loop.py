@@ -1,0 +1,206 @@
+"""The optimisation loop. `fit` and every experiment run on it."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import PyTree
+from rich import progress as bars
+from rich.console import Console
+
+from neuralode.training.checkpoint import History, Position, load_checkpoint, save_checkpoint
+from neuralode.training.objective import Objective, batch_length
+from neuralode.training.optimisers import (
+    Descent,
+    Optimiser,
+    Verdict,
+    make_optimiser,
+    schedule_factor,
+)
+from neuralode.training.parallel import Devices, count_devices, from_leader, is_leader
+from neuralode.training.settings import LoopSettings
+from neuralode.training.step import FIRST_STEP_LIMIT, Stepper
+from neuralode.training.storage import digest
+from neuralode.training.validation import SettingsError
+
+SECONDS_BETWEEN_CHECKPOINTS = 1.0
+
+
+class Trained(NamedTuple):
+    """After a `failure`, `params` are the best of the stage that failed."""
+
+    params: PyTree
+    history: History
+    options: dict[str, Any]  # for `solve`, as last used
+    devices: int
+    steps_now: int  # taken in this call, as opposed to restored
+    converged: bool
+    failure: str | None
+
+
+def train(
+    objective: Objective,
+    settings: LoopSettings,
+    options: Mapping[str, Any],
+    *,
+    seed: int = 0,
+    checkpoint: Path | None = None,
+    label: str | None = None,
+    probe: Callable[[Stepper, Position], dict[str, Any] | None] | None = None,
+    on_save: Callable[[History], None] | None = None,
+) -> Trained:
+    """Minimises `objective`, handing `options` to its loss for `solve`.
+
+    Resumes from `checkpoint` if that exists, and keeps it up to date. A `label` turns the progress
+    bar on. `probe` is called before each step, and what it returns is kept in `history.probes`.
+    """
+    if settings.optimiser == "least_squares" and not objective.residuals:
+        raise SettingsError("least_squares needs a loss that returns residuals; use lbfgs")
+    optimiser = make_optimiser(settings)
+    position, history = _first_position(objective, optimiser, settings, seed), History()
+    identity = {
+        **settings.model_dump(include=set(LoopSettings.model_fields)),
+        **options,
+        "seed": seed,
+        "problem": objective.identity,
+        "data": digest(objective.stages[-1].batches(0)) if objective.identity is None else None,
+    }
+    if not is_leader():
+        checkpoint = label = None
+    if checkpoint and checkpoint.exists():
+        position, history = load_checkpoint(checkpoint, identity, position)
+    position = _with_python_counters(from_leader(position))
+    devices = Devices(min(position.devices, jax.device_count()))
+    if jax.process_count() > 1:
+        devices = Devices(jax.device_count())
+    position = position._replace(state=devices.replicate(position.state))
+    stepper = Stepper(objective, optimiser, options, devices, history)
+    budgets = _stage_budgets(objective, settings.steps)
+
+    def save() -> float:
+        """Returns when to save next: large models wait longer, to spend their time training."""
+        began = time.monotonic()
+        if checkpoint:
+            save_checkpoint(checkpoint, identity, position, history)
+            if on_save:
+                on_save(history)
+        return began + max(SECONDS_BETWEEN_CHECKPOINTS, 10 * (time.monotonic() - began))
+
+    failure, restored_steps = None, position.step
+    due = time.monotonic()  # saving after the first step finds an unwritable folder at once
+    with _progress_bar(label, settings.steps) as show:
+        try:
+            while position.stage < len(budgets) and failure is None:
+                if position.stage_step >= budgets[position.stage]:
+                    position = _next_stage(position, stepper)
+                    continue
+                if probe and (found := probe(stepper, position)):
+                    history.probes[position.step] = found
+                position, failure = _advance(position, stepper, settings)
+                show(sum(budgets[: position.stage]) + position.stage_step, history)
+                if time.monotonic() >= due:
+                    due = save()
+        except KeyboardInterrupt:
+            del history.loss[position.step :], history.seconds[position.step :]
+            save()
+            raise
+        save()
+        if failure is None:
+            show(settings.steps, history)
+
+    params = jax.device_get(position.best if failure else position.state.params)
+    converged = failure is None and position.stage_step < budgets[-1]
+    return Trained(
+        stepper.whole(params),
+        history,
+        stepper.options(position),
+        devices.count,
+        position.step - restored_steps,
+        converged,
+        failure,
+    )
+
+
+def _advance(
+    position: Position, stepper: Stepper, settings: LoopSettings
+) -> tuple[Position, str | None]:
+    """Takes one step. On failure, gives the reason and stays put."""
+    batch = stepper.objective.stages[position.stage].batches(position.step)
+    outcome = stepper(position, batch, schedule_factor(settings, position.step))
+    if not outcome.solved and stepper.outgrew_limit(position, batch):
+        return position._replace(step_limit=2 * position.step_limit), None
+    if outcome.verdict == Verdict.FAILED:
+        return position, f"at step {position.step}: {stepper.explain_failure(position, batch)}"
+
+    stepper.history.loss.append(outcome.loss)
+    stepper.history.seconds.append(outcome.seconds)
+    if outcome.loss < position.best_loss:
+        scored = outcome.state if isinstance(stepper.optimiser, Descent) else position.state
+        position = position._replace(best=scored.params, best_loss=outcome.loss)
+    position = position._replace(
+        state=outcome.state, step=position.step + 1, stage_step=position.stage_step + 1
+    )
+    if outcome.verdict == Verdict.CONVERGED:
+        position = _next_stage(position, stepper)
+    return position, None
+
+
+def _next_stage(position: Position, stepper: Stepper) -> Position:
+    position = position._replace(stage=position.stage + 1)
+    if position.stage == len(stepper.objective.stages):
+        return position
+    state = position.state
+    if isinstance(stepper.optimiser, Descent):  # what it remembers is of the previous loss
+        fresh = jax.jit(stepper.optimiser.init)(jax.device_get(state.params))
+        state = stepper.devices.replicate(fresh)
+    return position._replace(state=state, stage_step=0, best_loss=math.inf)
+
+
+def _first_position(
+    objective: Objective, optimiser: Optimiser, settings: LoopSettings, seed: int
+) -> Position:
+    params = jax.device_get(eqx.filter(objective.params, eqx.is_inexact_array))
+    size = sum(leaf.size for leaf in jax.tree.leaves(params))
+    if size == 0:
+        raise SettingsError("there is nothing to learn: the parameters hold no float arrays")
+    state = jax.jit(optimiser.init)(params)
+    devices = count_devices(settings.devices, batch_length(objective.stages[-1].batches(0)), size)
+    key = np.array([1, seed], np.uint32)  # the data of a key, but not of `jax.random.key(seed)`
+    return Position(state, state.params, math.inf, key, 0, 0, 0, devices, FIRST_STEP_LIMIT)
+
+
+def _with_python_counters(position: Position) -> Position:
+    state, best, best_loss, key, *counters = position
+    return Position(state, best, float(best_loss), np.asarray(key), *map(int, counters))
+
+
+def _stage_budgets(objective: Objective, steps: int) -> list[int]:
+    shares = np.cumsum([0.0] + [stage.share for stage in objective.stages])
+    return np.diff(np.floor(steps * (shares / shares[-1])).astype(int)).tolist()
+
+
+@contextmanager
+def _progress_bar(label: str | None, steps: int) -> Iterator[Callable[[int, History], None]]:
+    with bars.Progress(
+        bars.TextColumn("{task.description:<10}", markup=False),
+        bars.BarColumn(),
+        bars.TaskProgressColumn(),
+        bars.TextColumn("step {task.fields[step]}  loss {task.fields[loss]:.4g}"),
+        bars.TimeElapsedColumn(),
+        console=Console(stderr=True, force_jupyter=False),
+        refresh_per_second=4,
+        disable=label is None,
+    ) as bar:
+        task = bar.add_task(label or "", total=steps, step=0, loss=math.nan)
+
+        def show(done: int, history: History) -> None:
+            loss = history.loss[-1] if history.loss else math.nan
+            bar.update(task, completed=done, step=len(history.loss), loss=loss)
+
+        yield show

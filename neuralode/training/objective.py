@@ -1,0 +1,89 @@
+"""What the optimisation loop minimises. It knows nothing of time series."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PyTree
+
+Batches = Callable[[int], PyTree]
+
+
+class Stage(NamedTuple):
+    """A share of the training steps, and the batch for each step.
+
+    `batches(step)` gives arrays with the examples on the first axis. It must depend on the step
+    alone: the step is the data position that a checkpoint records.
+    """
+
+    batches: Batches
+    share: float = 1.0
+
+
+def _no_data(step: int) -> np.ndarray:
+    return np.zeros(1)
+
+
+@dataclass(frozen=True)
+class Objective:
+    """A loss, the parameters to start from, and the batches.
+
+    `loss(params, example, key, **solve_options)` sees one example and hands the options on to
+    `solve`; the loop takes the mean over the batch. It returns a scalar, or, with
+    `residuals=True`, an array whose sum of squares is the loss, which least squares needs.
+    Every floating-point array in `params` is trained. The last stage is the real problem; earlier
+    ones are easier versions of it. `identity` is JSON that tells this problem from another, so
+    that a checkpoint is never resumed on other data.
+    """
+
+    params: PyTree
+    loss: Callable[..., Array]
+    stages: Sequence[Stage] = (Stage(_no_data),)
+    residuals: bool = False
+    identity: Any = None
+
+    def outputs(self, params: PyTree, batch: PyTree, keys: Array, **options: Any) -> Array:
+        """What `loss` returns for each example."""
+        return jax.vmap(lambda example, key: self.loss(params, example, key, **options))(
+            batch, keys
+        )
+
+    def losses(self, outputs: Array) -> Array:
+        if self.residuals:
+            return jnp.sum(outputs.reshape(len(outputs), -1) ** 2, axis=1)
+        if outputs.ndim != 1:
+            raise ValueError(f"the loss of one example must be a scalar, not {outputs.shape[1:]}")
+        return outputs
+
+    def mean_loss(self, params: PyTree, batch: PyTree, key: Array, **options: Any) -> Array:
+        keys = jax.random.split(key, batch_length(batch))
+        return jnp.mean(self.losses(self.outputs(params, batch, keys, **options)))
+
+
+def batch_length(batch: PyTree) -> int:
+    return len(jax.tree.leaves(batch)[0])
+
+
+def take(examples: PyTree, rows: np.ndarray) -> PyTree:
+    return jax.tree.map(lambda leaf: leaf[rows], examples)
+
+
+def minibatches(examples: PyTree, size: int | None = None, seed: int = 0) -> Batches:
+    """Batches of `size` examples, shuffled anew for each pass over them. `None` takes them all."""
+    count = batch_length(examples)
+    if size is None or size >= count:
+        return lambda step: examples
+
+    @functools.lru_cache(maxsize=1)
+    def order(epoch: int) -> np.ndarray:
+        return np.random.default_rng([seed, epoch]).permutation(count)
+
+    def batch(step: int) -> PyTree:
+        epoch, position = divmod(step, count // size)
+        return take(examples, order(epoch)[position * size : (position + 1) * size])
+
+    return batch

@@ -1,0 +1,189 @@
+"""Optimisers that evaluate the loss exactly once a step.
+
+A line search inside the step would compile the solver two or three times over and could not be
+checkpointed. So L-BFGS and least squares propose a trial point, and judge it on the next step.
+"""
+
+import enum
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, PyTree
+
+from neuralode.training.settings import LoopSettings
+
+FULL_BATCH = ("lbfgs", "least_squares")
+
+
+class Verdict(enum.IntEnum):
+    CONTINUE = 0
+    CONVERGED = 1
+    FAILED = 2
+
+
+class Evaluation(NamedTuple):
+    loss: Array
+    gradient: PyTree
+    curvature: Array | None = None  # the Gauss-Newton matrix, for least squares
+
+
+class State(NamedTuple):
+    params: PyTree
+    trial: PyTree  # where to evaluate next; None means at `params`
+    loss: Array
+    memory: Any
+
+
+def _flat(tree: PyTree) -> Array:
+    return ravel_pytree(tree)[0]
+
+
+def _select(condition: Array, chosen: PyTree, other: PyTree) -> PyTree:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
+
+
+class FirstOrder:
+    """An optax transformation, whose updates are multiplied by the schedule's `factor`."""
+
+    def __init__(self, transformation: optax.GradientTransformation) -> None:
+        self.transformation = transformation
+
+    def init(self, params: PyTree) -> State:
+        loss = jnp.full((), jnp.inf, _flat(params).dtype)
+        return State(params, None, loss, self.transformation.init(params))
+
+    def update(self, state: State, found: Evaluation, factor: Array) -> tuple[State, Array]:
+        updates, memory = self.transformation.update(found.gradient, state.memory, state.params)
+        params = optax.apply_updates(state.params, optax.tree.scale(factor, updates))
+        finite = jnp.isfinite(found.loss + optax.tree.sum(params))
+        verdict = jnp.where(finite, Verdict.CONTINUE, Verdict.FAILED)
+        return State(params, None, found.loss, memory), verdict
+
+
+class Descent:
+    """Keeps the best point so far, and moves only when a trial point is better."""
+
+    def remember(self, x: Array) -> Any:
+        raise NotImplementedError
+
+    def accept(self, memory: Any, x: Array, found: Evaluation) -> Any:
+        raise NotImplementedError
+
+    def reject(self, memory: Any) -> Any:
+        raise NotImplementedError
+
+    def propose(self, memory: Any) -> Array:
+        raise NotImplementedError
+
+    def init(self, params: PyTree) -> State:
+        x = _flat(params)
+        return State(params, params, jnp.full((), jnp.inf, x.dtype), self.remember(x))
+
+    def update(self, state: State, found: Evaluation, factor: Array) -> tuple[State, Array]:
+        trial, unravel = ravel_pytree(state.trial)
+        found = found._replace(gradient=_flat(found.gradient))
+        better = found.loss < state.loss
+        memory = _select(better, self.accept(state.memory, trial, found), self.reject(state.memory))
+        x = jnp.where(better, trial, _flat(state.params))
+        loss = jnp.where(better, found.loss, state.loss)
+        move = self.propose(memory)
+
+        resolution = max(1e-12, float(jnp.finfo(x.dtype).eps))
+        stuck = jnp.abs(memory.gradient @ move) <= resolution * jnp.abs(loss)
+        # A trial point may be unsolvable. Ending at the edge of such points is no minimum, though,
+        # and a better point without a gradient means that the gradient method broke.
+        failed = (better & ~jnp.isfinite(found.gradient).all()) | (
+            ~jnp.isfinite(found.loss) & (stuck | jnp.isinf(loss))
+        )
+        verdict = jnp.select([failed, stuck], [Verdict.FAILED, Verdict.CONVERGED], Verdict.CONTINUE)
+        return State(unravel(x), unravel(x + move), loss, memory), verdict
+
+
+class _Line(NamedTuple):
+    gradient: Array
+    move: Array
+    pairs: optax.ScaleByLBFGSState
+
+
+class LBFGS(Descent):
+    """optax's L-BFGS direction, with backtracking."""
+
+    precondition = optax.scale_by_lbfgs(memory_size=20)
+
+    def remember(self, x: Array) -> _Line:
+        return _Line(jnp.zeros_like(x), jnp.zeros_like(x), self.precondition.init(x))
+
+    def accept(self, memory: _Line, x: Array, found: Evaluation) -> _Line:
+        gradient = found.gradient
+        convex = (gradient - memory.gradient) @ memory.move > 0
+        pairs = _select(convex, memory.pairs, self.precondition.init(x))
+        direction, pairs = self.precondition.update(gradient, pairs, x)
+        # Without positive curvature there is no natural length, so go downhill twice as far.
+        length = jnp.where(memory.pairs.count > 0, 2 * jnp.linalg.norm(memory.move), 0.1)
+        downhill = length * gradient / (jnp.linalg.norm(gradient) + jnp.finfo(x.dtype).tiny)
+        return _Line(gradient, -jnp.where(convex, direction, downhill), pairs)
+
+    def reject(self, memory: _Line) -> _Line:
+        return memory._replace(move=0.3 * memory.move)
+
+    def propose(self, memory: _Line) -> Array:
+        return memory.move
+
+
+class _Quadratic(NamedTuple):
+    gradient: Array
+    curvature: Array
+    scale: Array
+    damping: Array
+
+
+class LeastSquares(Descent):
+    """Levenberg-Marquardt, damping each parameter by the largest curvature it has shown."""
+
+    def remember(self, x: Array) -> _Quadratic:
+        zero = jnp.zeros_like(x)
+        return _Quadratic(zero, jnp.diag(zero), zero, jnp.ones((), x.dtype))
+
+    def accept(self, memory: _Quadratic, x: Array, found: Evaluation) -> _Quadratic:
+        assert found.curvature is not None
+        scale = jnp.maximum(memory.scale, jnp.diag(found.curvature))
+        damping = jnp.maximum(memory.damping / 3, 10 * jnp.finfo(x.dtype).eps)
+        return _Quadratic(found.gradient, found.curvature, scale, damping)
+
+    def reject(self, memory: _Quadratic) -> _Quadratic:
+        return memory._replace(damping=4 * memory.damping)
+
+    def propose(self, memory: _Quadratic) -> Array:
+        unit = jnp.sqrt(jnp.where(memory.scale > 0, memory.scale, 1))
+        damped = memory.curvature / jnp.outer(unit, unit) + memory.damping * jnp.eye(len(unit))
+        return -jnp.linalg.solve(damped, memory.gradient / unit) / unit
+
+
+Optimiser = FirstOrder | Descent
+
+
+def make_optimiser(settings: LoopSettings) -> Optimiser:
+    if settings.optimiser in FULL_BATCH:
+        return LBFGS() if settings.optimiser == "lbfgs" else LeastSquares()
+    rate = settings.learning_rate
+    transformation = {
+        "adam": optax.adam(rate, b1=settings.momentum),
+        "adamw": optax.adamw(rate, b1=settings.momentum, weight_decay=settings.weight_decay),
+        "sgd": optax.sgd(rate),
+        "momentum": optax.sgd(rate, momentum=settings.momentum),
+        "rmsprop": optax.rmsprop(rate),
+    }[settings.optimiser or "adam"]
+    if settings.clip:
+        transformation = optax.chain(optax.clip_by_global_norm(settings.clip), transformation)
+    return FirstOrder(transformation)
+
+
+def schedule_factor(settings: LoopSettings, step: int) -> float:
+    """What the learning rate is multiplied by at `step`."""
+    if settings.schedule == "constant":
+        return 1.0
+    return 0.01 + 0.99 * (1 + math.cos(math.pi * step / max(settings.steps, 1))) / 2

@@ -1,0 +1,209 @@
+"""Time series and a model, posed as an objective for the optimisation loop."""
+
+import functools
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PyTree
+
+import neuralode
+from neuralode.data import Dataset
+from neuralode.training import split
+from neuralode.training.defaults import settle
+from neuralode.training.mechanism import Mechanism
+from neuralode.training.model import Drive, Model, choose_scaling
+from neuralode.training.objective import Objective, Stage, minibatches, take
+from neuralode.training.scaling import Scaling, fresh
+from neuralode.training.settings import FitSettings
+from neuralode.training.states import States
+from neuralode.training.storage import digest
+from neuralode.training.validation import SettingsError
+from neuralode.training.windows import Windows, beginnings, padded_width, segments
+
+HORIZON_STAGES = 10
+
+
+class Example(NamedTuple):
+    """One window. In multiple shooting it may begin or end at a join, and -1 says it does not."""
+
+    drive: Drive
+    series: Any
+    guess: Any  # the scaled start of its series, before the learned offset
+    targets: Any
+    weights: Any
+    joins: Any  # None outside multiple shooting
+
+
+class Problem:
+    """Holds the data, its split, the model and the settings with every choice made.
+
+    The parameters are a dict: the `network`, the `mechanism`, each fitted series' `offsets` from
+    the guess of its start, and the states at the `joins` between segments.
+    """
+
+    def __init__(
+        self,
+        data: Dataset,
+        field: Any,
+        settings: FitSettings,
+        test: Dataset | None = None,
+        scaling: Scaling | None = None,
+    ) -> None:
+        _check_data(data, test, settings)
+        self.data, self.test = data, test and split.aligned(test, data)
+        self.fitted_lengths = split.fitted_lengths(data, settings, settings.seed)
+        self.fitted = split.starting_at(split.truncated(data, self.fitted_lengths), settings.start)
+        _check_measurements(self.fitted)
+        self.means = np.nanmean(self.fitted.row_ys, axis=0)
+
+        self.own_network = field if isinstance(field, neuralode.MLPField) else None
+        bare = field is None or self.own_network is not None
+        if bare and (settings.neural is False or settings.params or settings.constants):
+            raise SettingsError("params, constants and neural=False need a field of your own")
+        settings = settings.model_copy(update={"neural": bare or bool(settings.neural)})
+        mechanism = None if bare else Mechanism(field, settings, settings.seed)
+        field_size = sum(map(np.size, jax.tree.leaves(mechanism and mechanism.first_params())))
+        states = States.describe(data, settings)
+        self.settings = settle(settings, self.fitted, states, field_size)
+        scaling = scaling or choose_scaling(self.fitted, states, settings, bare)
+        self.model = Model(
+            states, scaling, mechanism, settings, data.input_names, data.covariate_names
+        )
+        self.guesses = self.scaled_guess(self.fitted)
+        self._segments = segments(self.fitted, self.settings.segment or int(data.lengths.max()))
+        self._continues = self._segments.first > self.fitted.starts[self._segments.series]
+
+    def precision(self) -> Any:
+        """The context in which this problem is trained and evaluated."""
+        return jax.enable_x64(self.settings.precision == "float64")
+
+    def scaled_guess(self, data: Dataset) -> np.ndarray:
+        return self.model.scaling.state.apply(self.model.states.first_guess(data, self.means))
+
+    def first_params(self) -> PyTree:
+        model, network = self.model, self.own_network
+        if network is None and self.settings.neural:
+            network = model.new_network(self.settings.seed)
+        params = {
+            "network": network,
+            "mechanism": model.mechanism and model.mechanism.first_params(),
+            "offsets": np.zeros((len(self.fitted), len(model.states.learned))),
+            "joins": self._guess_joins(),
+        }
+        dtype = self.settings.precision
+        return jax.tree.map(
+            lambda x: np.asarray(x, dtype) if eqx.is_inexact_array(x) else x, params
+        )
+
+    def objective(self) -> Objective:
+        identity = self._identity()
+        return Objective(self.first_params(), self._residuals, self._stages(), True, identity)
+
+    def _residuals(self, params: PyTree, example: Example, key: Array, **options: Any) -> Array:
+        learned, observed = fresh(self.model.states.learned), fresh(self.model.states.observed)
+        z0 = example.guess.at[learned].add(params["offsets"][example.series])
+        if example.joins is not None:
+            z0 = jnp.where(example.joins[0] < 0, z0, params["joins"][example.joins[0]])
+        zs = self.model.solve(params, z0, example.drive.ts, example.drive, **options)
+        misfit = example.weights * (zs[:, observed] - example.targets)
+        if example.joins is None:
+            return misfit
+        gap = jnp.where(example.joins[1] < 0, 0.0, zs[-1] - params["joins"][example.joins[1]])
+        return jnp.concatenate([misfit.ravel(), gap / np.sqrt(gap.size)])
+
+    def _stages(self) -> list[Stage]:
+        """Multiple shooting, then a growing horizon, then the whole series; each if wanted."""
+        settings, data = self.settings, self.fitted
+        stages, left = [], 1.0
+        if settings.segment:
+            begin = np.where(self._continues, np.cumsum(self._continues) - 1, -1)
+            joins = np.stack([begin, np.roll(begin, -1)], axis=1)
+            stages.append(Stage(self._batches(self._segments, joins), settings.shooting_share))
+            left -= settings.shooting_share
+        if left and settings.grow_horizon:
+            left /= 2
+            for share in np.arange(1, HORIZON_STAGES) / HORIZON_STAGES:
+                batches = self._batches(beginnings(data, share))
+                stages.append(Stage(batches, left / (HORIZON_STAGES - 1)))
+        if left:
+            stages.append(Stage(self._batches(beginnings(data)), left))
+        return stages
+
+    def _batches(self, windows: Windows, joins: np.ndarray | None = None) -> Any:
+        data, size, observed = self.fitted, self.settings.batch_size, self.model.states.observed
+        shift, unit = (values[observed] for values in self.model.scaling.state)
+        longest = int((data.lengths if joins is None else windows.lengths).max())
+        before = np.concatenate([[0], np.cumsum((~np.isnan(data.row_ys)).sum(axis=1))])
+        count = max(1, (before[windows.last + 1] - before[windows.first]).sum())
+        emphasis = unit / np.sqrt(np.mean(unit**2)) if self.settings.loss == "raw" else 1.0
+        weight = emphasis * np.sqrt(len(windows.series) / count)  # makes the loss a mean square
+        if size and joins is not None:  # as many rows a step as a batch of whole series has
+            size *= -(-len(windows.series) // len(data))
+        positions = minibatches(np.arange(len(windows.series)), size, self.settings.seed)
+
+        def gather(step: int) -> Example:
+            chosen = take(windows, positions(step))
+            width = int(padded_width(chosen.lengths.max(), longest))
+            targets = (data.row_ys[chosen.rows(width)] - shift) / unit
+            real = ~np.isnan(targets) & (np.arange(width) < chosen.lengths[:, None])[..., None]
+            return Example(
+                chosen.drive(data, width),
+                chosen.series,
+                self.guesses[chosen.series],
+                np.where(real, targets, 0.0),
+                real * weight,
+                None if joins is None else joins[positions(step)],
+            )
+
+        if size and size < len(windows.series):
+            return gather
+        whole = functools.cache(gather)
+        return lambda step: whole(0)
+
+    def _guess_joins(self) -> np.ndarray:
+        """Measured states start from the data; the rest from the start of their series."""
+        data, scale = self.fitted, self.model.scaling.state
+        rows = self._segments.first[self._continues]
+        joins = scale.undo(self.guesses[self._segments.series[self._continues]])
+        for column, state in zip(data.row_ys.T, self.model.states.observed):
+            measured = np.flatnonzero(~np.isnan(column))
+            joins[:, state] = np.interp(rows, measured, column[measured])
+        return scale.apply(joins)
+
+    def _identity(self) -> dict[str, Any]:
+        data, model = self.fitted, self.model
+        # The field is known by its value at an arbitrary point, since its code may be edited.
+        rates: Any = []
+        if model.mechanism:
+            y = model.scaling.state.undo(self.guesses[0] + 0.37)
+            measured = model.measured(*(s.undo(0.37) for s in model.scaling[1:3]))
+            rates = model.mechanism.sample(data.row_ts[0] + 0.37, y, measured, model.states.names)
+        return {
+            "settings": self.settings.model_dump(mode="json", exclude={"arguments"}),
+            "data": digest((data.row_ts, data.row_ys, data.row_inputs, data.covariates)),
+            "field": " ".join(f"{rate:.4g}" for rate in rates),
+        }
+
+
+def _check_data(data: Dataset, test: Dataset | None, settings: FitSettings) -> None:
+    for given in (data, data if test is None else test):
+        if not isinstance(given, Dataset):
+            raise SettingsError(
+                f"fit needs a Dataset, not {type(given).__name__}; make one with read_csv, "
+                "from_frame or from_arrays"
+            )
+        if not len(given):
+            raise SettingsError("the data has no series")
+    if test is not None and settings.holdout:
+        raise SettingsError("give either test data or a holdout, not both")
+
+
+def _check_measurements(data: Dataset) -> None:
+    for name, column in zip(data.names, data.row_ys.T):
+        if np.isnan(column).all():
+            raise SettingsError(f"there is no measurement of {name!r} to fit")
+    if (data.row_ts[data.starts] == data.row_ts[data.starts + data.lengths - 1]).all():
+        raise SettingsError("there are no dynamics to fit: no series has two different times")

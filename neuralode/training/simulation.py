@@ -1,0 +1,84 @@
+"""Runs a model over many series, in chunks of similar length."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Array, PyTree
+
+import neuralode
+from neuralode.data import Dataset
+from neuralode.solution import SolveError
+from neuralode.training import split
+from neuralode.training.model import Drive, Model
+from neuralode.training.objective import take
+from neuralode.training.problem import Problem
+from neuralode.training.settings import solve_options
+from neuralode.training.validation import SettingsError
+from neuralode.training.windows import beginnings, padded_width
+
+ROWS_A_CHUNK = 100_000
+
+
+def at_rows(problem: Problem, params: PyTree, data: Dataset, z0: np.ndarray) -> np.ndarray:
+    """(rows, states): the state at every row of `data`, each series starting from `z0`."""
+    data = split.starting_at(data, problem.settings.start)
+    states = np.empty((len(data.row_ts), z0.shape[1]))
+    for series, width in _chunks(data, 0):
+        windows = take(beginnings(data), series)
+        drive = windows.drive(data, width)
+        states[windows.rows(width)] = _solve(problem, params, z0[series], drive.ts, drive)
+    return states if problem.settings.start is None else np.delete(states, data.starts, axis=0)
+
+
+def at_times(
+    problem: Problem, params: PyTree, data: Dataset, z0: np.ndarray, ts: np.ndarray
+) -> np.ndarray:
+    """(series, n, states) at `ts`, which is (n,) or (series, n), in any order."""
+    data = split.starting_at(data, problem.settings.start)
+    ts = np.broadcast_to(ts, (len(data), ts.shape[-1]))
+    elapsed = ts - data.row_ts[data.starts, None]
+    if not (valid := np.isfinite(elapsed) & (elapsed >= 0)).all():
+        series, position = np.argwhere(~valid)[0]
+        raise SettingsError(
+            f"cannot predict at t = {ts[series, position]:g}: series {data.ids[series]!r} starts "
+            f"at {data.row_ts[data.starts[series]]:g}"
+        )
+    order = np.argsort(elapsed, axis=1)
+    ordered = np.pad(np.take_along_axis(elapsed, order, axis=1), [(0, 0), (1, 0)])
+    states = np.empty((*ts.shape, z0.shape[1]))
+    for series, width in _chunks(data, ts.shape[1]):
+        drive = take(beginnings(data), series).drive(data, width)
+        solved = _solve(problem, params, z0[series], ordered[series], drive)
+        states[series[:, None], order[series]] = solved[:, 1:]
+    return states
+
+
+def _chunks(data: Dataset, outputs: int) -> Iterator[tuple[np.ndarray, int]]:
+    widths = padded_width(data.lengths, int(data.lengths.max()))
+    for width in np.unique(widths).tolist():
+        group = np.flatnonzero(widths == width)
+        count = -(-len(group) * (width + outputs) // ROWS_A_CHUNK)
+        size = -(-len(group) // count)
+        # Repeating series fills the last chunk, so that all share one compilation.
+        for series in np.resize(group, (-(-len(group) // size), size)):
+            yield series, width
+
+
+def _solve(problem: Problem, params: PyTree, z0: Any, ts: Any, drive: Drive) -> np.ndarray:
+    options = solve_options(problem.settings, problem.settings.solver, "adjoint")
+    with problem.precision():
+        try:
+            zs = np.asarray(_solve_batch(problem.model, params, z0, ts, drive, options), float)
+        except (RuntimeError, ValueError) as error:  # JAX wraps a callback's error in either
+            raise SolveError(neuralode.failure_reason(error)) from error
+    return problem.model.scaling.state.undo(zs)
+
+
+@eqx.filter_jit
+def _solve_batch(
+    model: Model, params: PyTree, z0: Any, ts: Any, drive: Drive, options: Any
+) -> Array:
+    return jax.vmap(lambda *series: model.solve(params, *series, **options))(z0, ts, drive)

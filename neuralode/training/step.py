@@ -1,0 +1,180 @@
+"""One compiled training step: evaluate the loss on a batch, then let the optimiser move."""
+
+import functools
+import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, PyTree
+
+import neuralode
+from neuralode.training.checkpoint import History, Position
+from neuralode.training.objective import Objective, batch_length
+from neuralode.training.optimisers import Evaluation, LeastSquares, Optimiser, State, Verdict
+from neuralode.training.parallel import Devices
+from neuralode.training.validation import SettingsError
+
+MAX_LEAST_SQUARES_PARAMETERS = 5000
+MAX_JACOBIAN_ENTRIES = 500_000_000
+FIRST_STEP_LIMIT = 32
+LAST_STEP_LIMIT = 65_536
+
+
+class Outcome(NamedTuple):
+    state: State
+    gradient: PyTree
+    loss: float
+    solved: bool
+    verdict: Verdict
+    seconds: float
+
+
+class Stepper:
+    """Compiles the step once for each shape of batch, and notes the cost in `history`."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        optimiser: Optimiser,
+        options: Mapping[str, Any],
+        devices: Devices,
+        history: History,
+    ) -> None:
+        self.objective = objective
+        self.optimiser = optimiser
+        self.devices = devices
+        self.history = history
+        self._options = dict(options)
+        self._frozen = eqx.filter(objective.params, eqx.is_inexact_array, inverse=True)
+        self._programs: dict[tuple[Any, ...], jax.stages.Compiled] = {}
+        unlimited = {**options, "gradient": "adjoint", "max_steps": LAST_STEP_LIMIT, "throw": False}
+        self._unlimited_loss = jax.jit(functools.partial(self._mean_loss, **unlimited))
+        # Backprop pays for every step that `max_steps` allows, so its limit starts low and grows.
+        self._fits_limit = options.get("gradient") == "backprop" and "max_steps" not in options
+
+    def whole(self, params: PyTree) -> PyTree:
+        """The trained arrays, joined with the rest of the user's parameters."""
+        return eqx.combine(params, self._frozen)
+
+    def options(self, position: Position) -> dict[str, Any]:
+        limit = {"max_steps": position.step_limit} if self._fits_limit else {}
+        return self._options | limit
+
+    def __call__(self, position: Position, batch: PyTree, factor: float) -> Outcome:
+        arguments = (
+            position.state,
+            self.devices.deal(batch),
+            *self.devices.replicate((position.key, np.int32(position.step), np.float32(factor))),
+        )
+        shapes = tuple(leaf.shape for leaf in jax.tree.leaves(batch))
+        name = (shapes, position.step_limit)
+        if name not in self._programs:
+            self._programs[name] = self._compile(name, arguments, position, batch_length(batch))
+        began = time.perf_counter()
+        state, gradient, report = self._programs[name](*arguments)
+        loss, solved, verdict = np.asarray(report).tolist()
+        seconds = time.perf_counter() - began
+        return Outcome(state, gradient, loss, bool(solved), Verdict(int(verdict)), seconds)
+
+    def gradient(self, position: Position, batch: PyTree) -> PyTree:
+        """The gradient that training would get on `batch`, at no further compilation."""
+        state = position.state
+        if state.trial is not None:
+            state = state._replace(trial=state.params)
+        position = position._replace(state=state)
+        outcome = self(position, batch, 0.0)
+        if not outcome.solved and self.outgrew_limit(position, batch):
+            return self.gradient(position._replace(step_limit=2 * position.step_limit), batch)
+        return jax.device_get(outcome.gradient)
+
+    def outgrew_limit(self, position: Position, batch: PyTree) -> bool:
+        """Whether a failed evaluation succeeds without the step limit that was fitted for it."""
+        if not self._fits_limit or position.step_limit >= LAST_STEP_LIMIT:
+            return False
+        point = _point(jax.device_get(position.state))
+        key = step_key(position.key, position.step)
+        return bool(np.isfinite(self._unlimited_loss(point, batch, key)))
+
+    def explain_failure(self, position: Position, batch: PyTree) -> str:
+        """Repeats a failed evaluation with the solver's errors on, to learn the cause."""
+        options = self.options(position)
+        key = step_key(position.key, position.step)
+
+        def loss(params: PyTree) -> Array:
+            return self._mean_loss(params, batch, key, **options, throw=True)
+
+        differentiate = jax.jacfwd if isinstance(self.optimiser, LeastSquares) else jax.grad
+        point = _point(jax.device_get(position.state))
+        try:
+            jax.block_until_ready(jax.jit(lambda at: (loss(at), differentiate(loss)(at)))(point))
+        except (RuntimeError, ValueError) as error:  # JAX wraps a callback's error in either
+            return neuralode.failure_reason(error)
+        return "the loss or its gradient is not finite; try a lower learning_rate"
+
+    def _mean_loss(self, params: PyTree, batch: PyTree, key: Array, **options: Any) -> Array:
+        return self.objective.mean_loss(self.whole(params), batch, key, **options)
+
+    def _compile(
+        self, name: tuple[Any, ...], arguments: tuple[Any, ...], position: Position, length: int
+    ) -> jax.stages.Compiled:
+        # Errors are off because raising from compiled code costs time on every step.
+        options = self.options(position) | {"throw": False}
+
+        def evaluate(params: PyTree, batch: PyTree, keys: Array, weights: Array) -> Evaluation:
+            def outputs(params: PyTree) -> Array:
+                return self.objective.outputs(self.whole(params), batch, keys, **options)
+
+            if isinstance(self.optimiser, LeastSquares):
+                return _gauss_newton(outputs, params, weights)
+            return Evaluation(
+                *jax.value_and_grad(
+                    lambda params: jnp.sum(weights * self.objective.losses(outputs(params)))
+                )(params)
+            )
+
+        def step(state: State, batch: PyTree, seed: Array, index: Array, factor: Array) -> Any:
+            keys = jax.random.split(step_key(seed, index), length)
+            found = self.devices.total(evaluate, _point(state), batch, keys)
+            moved, verdict = self.optimiser.update(state, found, factor)
+            moved = jax.tree.map(lambda new, old: new.astype(old.dtype), moved, state)
+            report = jnp.array([moved.loss, jnp.isfinite(found.loss), verdict])
+            return moved, found.gradient, report
+
+        began = time.perf_counter()
+        program = jax.jit(step).lower(*arguments).compile()
+        self.history.compile_seconds.setdefault(str(name), time.perf_counter() - began)
+        sizes: Any = program.memory_analysis()
+        used = sizes.temp_size_in_bytes + sizes.argument_size_in_bytes + sizes.output_size_in_bytes
+        self.history.memory_bytes = max(self.history.memory_bytes, used)
+        return program
+
+
+def step_key(seed: Any, step: Any) -> Array:
+    return jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), step)
+
+
+def _point(state: State) -> PyTree:
+    return state.params if state.trial is None else state.trial
+
+
+def _gauss_newton(residuals: Any, params: PyTree, weights: Array) -> Evaluation:
+    x, unravel = ravel_pytree(params)
+
+    def weighted(x: Array) -> tuple[Array, Array]:
+        rows = residuals(unravel(x)).reshape(len(weights), -1)
+        if len(x) > MAX_LEAST_SQUARES_PARAMETERS or rows.size * len(x) > MAX_JACOBIAN_ENTRIES:
+            raise SettingsError(
+                f"least_squares takes at most {MAX_LEAST_SQUARES_PARAMETERS:,} parameters and "
+                f"{MAX_JACOBIAN_ENTRIES:,} Jacobian entries, and this problem has {len(x):,} and "
+                f"{rows.size * len(x):,}; use lbfgs or adam"
+            )
+        flat = (jnp.sqrt(weights)[:, None] * rows).ravel()
+        return flat, flat
+
+    jacobian, r = jax.jacfwd(weighted, has_aux=True)(x)
+    return Evaluation(r @ r, unravel(2 * r @ jacobian), 2 * jacobian.T @ jacobian)
