@@ -1,0 +1,171 @@
+"""`audit`: run each gradient method and judge it against the reference."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PyTree
+
+from neuralode.auditing.calling import Loss
+from neuralode.auditing.differences import Mismatch, cross_check
+from neuralode.auditing.leaves import Leaves, as_parameters, named_leaves, norm, ratio, widened
+from neuralode.auditing.measuring import draws_random_numbers, measure
+from neuralode.auditing.reference import RTOL, Reference
+from neuralode.auditing.results import Audit, MethodResult
+from neuralode.auditing.sizes import usual_sizes
+from neuralode.gradients import find_gradient
+from neuralode.reporting import failure_reason
+
+METHODS = ("adjoint", "backsolve", "backprop", "forward")
+MAX_FORWARD_PARAMETERS = 256
+DEFAULT_RTOL = 1e-3
+
+
+def audit(
+    loss: Loss,
+    params: PyTree,
+    *,
+    methods: Any = None,
+    tolerance: float | None = None,
+    **solve_options: Any,
+) -> Audit:
+    """Check each gradient method on your own loss.
+
+        def loss(field, **options):
+            return jnp.sum(neuralode.solve(field, y0, ts, **options).ys[-1] ** 2)
+
+        print(neuralode.audit(loss, field, rtol=1e-5))
+
+    Args:
+        loss: `loss(params, **solve_options)`, which hands the options on to `solve`.
+        params: any pytree. Its floating-point leaves are differentiated.
+        methods: gradient names or objects. By default all, though "forward", which costs a solve
+            for each parameter, only for up to 256 of them.
+        tolerance: the largest relative error that passes. By default 100 times `rtol`.
+        **solve_options: the settings to judge, such as `solver`, `rtol` and `atol`.
+    """
+    params = as_parameters(params)
+    if tolerance is not None and not tolerance > 0:
+        raise ValueError(f"tolerance must be positive, not {tolerance!r}")
+    notes: list[str] = []
+    chosen = _chosen_methods(methods or solve_options.pop("gradient", None), params, notes)
+
+    def traced_afresh(params: PyTree, **options: Any) -> Any:
+        return loss(params, **options)  # in a notebook, what `loss` reads may have changed
+
+    rounding = max(float(jnp.finfo(jnp.result_type(x)).eps) for x in _float_leaves(params))
+    # Traced in any precision, so that a faulty loss or option is an error and not four rows.
+    wide = draws_random_numbers(loss, params, solve_options) and rounding > RTOL
+    if wide:
+        notes.append(
+            "The loss draws random numbers, which change with the precision, so every "
+            "method ran in float64."
+        )
+    measured = {
+        name: measure(loss, params, solve_options | {"gradient": method}, wide)
+        for name, method in chosen.items()
+    }
+    results = {name: result for name, (result, _) in measured.items()}
+
+    rtol = solve_options.get("rtol", DEFAULT_RTOL)
+    tolerance = tolerance or max(100 * rtol, 1000 * RTOL, 1000 * rounding)
+    params = widened(params)
+    try:
+        reference = Reference.of(traced_afresh, params, (), solve_options)
+        value, gradient = reference.value_and_gradient(params)
+        exact = named_leaves(gradient)
+        if not (math.isfinite(value) and all(np.isfinite(x).all() for x in exact.values())):
+            raise RuntimeError("the loss or its gradient is not finite, even in a tight solve")
+    except RuntimeError as error:
+        notes.append(f"There is no reference: {failure_reason(error)}")
+        return Audit(results, tolerance, "failed", notes=tuple(notes))
+
+    method_losses = [losses for _, losses in measured.values() if losses]
+    sizes = usual_sizes(reference, params, (value, gradient), method_losses, tolerance)
+    mismatches = cross_check(reference, params, gradient, sizes)
+    refuted = [mismatch for mismatch in mismatches if mismatch.differences is not None]
+    results = {
+        name: _judged(result, exact, sizes.gradient, tolerance, bool(refuted))
+        for name, result in results.items()
+    }
+    notes += _explanations(mismatches, results, value, tolerance)
+    return Audit(
+        results,
+        tolerance,
+        "disagree" if refuted else "inconclusive" if mismatches else "agree",
+        value,
+        gradient,
+        near_zero=tuple(name for name, leaf in exact.items() if sizes.gradient[name] != norm(leaf)),
+        notes=tuple(notes),
+    )
+
+
+def _float_leaves(params: PyTree) -> list[Any]:
+    return jax.tree.leaves(eqx.filter(params, eqx.is_inexact_array))
+
+
+def _chosen_methods(methods: Any, params: PyTree, notes: list[str]) -> dict[str, Any]:
+    if methods is None:
+        count = sum(leaf.size for leaf in _float_leaves(params))
+        methods = METHODS if count <= MAX_FORWARD_PARAMETERS else METHODS[:-1]
+        if count > MAX_FORWARD_PARAMETERS:
+            notes.append(
+                f"forward was left out: it costs a solve for each of {count:,} parameters."
+            )
+    if isinstance(methods, str) or not isinstance(methods, Sequence):
+        methods = [methods]
+    return {name if isinstance(name, str) else repr(name): find_gradient(name) for name in methods}
+
+
+def _judged(
+    result: MethodResult, exact: Leaves, sizes: dict[str, float], tolerance: float, refuted: bool
+) -> MethodResult:
+    if result.verdict == "failed":
+        return result
+    errors = {
+        name: ratio(norm(leaf - exact[name]), sizes[name])
+        for name, leaf in named_leaves(result.gradient).items()
+    }
+    worst = max(errors, key=errors.__getitem__)
+    result = dataclasses.replace(result, errors=errors)
+    if refuted:
+        return dataclasses.replace(result, verdict="wrong", reason="finite differences disagree")
+    if errors[worst] > tolerance:
+        how = "is not finite" if math.isinf(errors[worst]) else f"is off by {errors[worst]:.2g}"
+        return dataclasses.replace(result, verdict="wrong", reason=f"the gradient in {worst} {how}")
+    return dataclasses.replace(result, verdict="ok")
+
+
+def _explanations(
+    mismatches: list[Mismatch], results: dict[str, MethodResult], value: float, tolerance: float
+) -> list[str]:
+    notes = []
+    if refuted := [mismatch for mismatch in mismatches if mismatch.differences is not None]:
+        leaf, expected, measured = refuted[0]
+        others = f" (and in {len(refuted) - 1} more leaves)" if len(refuted) > 1 else ""
+        notes.append(
+            f"In {leaf}{others}, finite differences give {measured:.6g} where the reference gives "
+            f"{expected:.6g}. Differentiation misses something: a discontinuity that moves with "
+            "the parameters (declare it with jumps= or event=), a kink, or a stop_gradient."
+        )
+    elif mismatches:
+        notes.append(
+            f"Finite differences did not settle in {mismatches[0].leaf}: the loss is noisy, "
+            "chaotic or discontinuous there, so the reference is not confirmed."
+        )
+    for result in results.values():
+        if result.verdict == "wrong" and not math.isclose(
+            result.loss or 0, value, rel_tol=tolerance
+        ):
+            notes.append(
+                f"The loss itself is {result.loss:.6g} where the reference has {value:.6g}. If the "
+                "field has a pulse or a switch, declare it with jumps= or cap the steps with "
+                "dtmax=; otherwise tighten rtol and atol, or shorten dt."
+            )
+            break
+    return notes
