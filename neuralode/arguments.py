@@ -17,6 +17,7 @@ MOST_STEPS = 10**9
 class Times(NamedTuple):
     """Times less `origin`. Large ones are shifted while still in float64, so no digit is lost."""
 
+    given: Any
     origin: Any
     ts: Any
     jumps: Any
@@ -46,13 +47,12 @@ def shifted_times(ts: Any, jumps: Any) -> Times:
         raise ValueError(f"jumps[{np.argmax(np.isnan(jumps))}] is NaN")
     if is_traced(ts):
         origin = jax.lax.stop_gradient(ts[0])
-        return Times(origin, ts - origin, jumps - origin)
+        return Times(ts, origin, ts - origin, jumps - origin)
     ts = ts.astype(float)
     if complaint := misplaced_time(ts):
         raise ValueError(complaint)
-    return Times(
-        ts[0], ts - ts[0], jumps.astype(jumps.dtype if is_traced(jumps) else float) - ts[0].item()
-    )
+    origin = float(ts[0])
+    return Times(ts, origin, ts - origin, (jumps if is_traced(jumps) else jumps.astype(float)) - origin)
 
 
 def check_time_resolution(times: Times, dtype: np.dtype) -> None:

@@ -11,9 +11,10 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 from jaxtyping import Array, ArrayLike
 
+from neuralode.arguments import is_traced
 from neuralode.batch import along
 from neuralode.choices import unknown_choice
-from neuralode.tracing import Program
+from neuralode.tracing import Program, with_io
 
 KINDS = ("held", "linear", "cubic")
 MARK = "neuralode.time_since_samples"
@@ -45,11 +46,7 @@ class Input(eqx.Module):
                 f"an Input needs one value for each time, but ts has shape {self.ts.shape} and "
                 f"values has shape {self.values.shape}"
             )
-        if (
-            not isinstance(ts, jax.core.Tracer)
-            and not isinstance(ts, list | tuple)
-            or not isinstance(self.ts, jax.core.Tracer)
-        ):
+        if not is_traced(ts):
             _check_times(np.asarray(ts), self.ts.dtype)
 
     def __call__(self, t: ArrayLike) -> Array:
@@ -97,14 +94,13 @@ def _check_times(ts: np.ndarray, dtype: np.dtype) -> None:
         )
 
 
-def declared_jumps(field: Program, params: tuple[Array, ...], y0: Array) -> list[Array]:
+def declared_jumps(field: Program, params: tuple[Array, ...]) -> list[Array]:
     """The times at which the inputs that `field` calls, at `t` or `a * t + b`, reach a sample."""
     if not _has_mark(field.jaxpr):
         return []
-    zero = jnp.zeros((), y0.dtype)
-    y0 = jax.lax.stop_gradient(y0)
+    zero, y = (jnp.zeros(x.aval.shape, x.aval.dtype) for x in field.jaxpr.invars[-2:])
     offsets, rates = jax.jvp(
-        lambda t: list(_marked_values(field.jaxpr, [*params, t, y0])), (zero,), (zero + 1,)
+        lambda t: list(_marked_values(field.jaxpr, [*params, t, y])), (zero,), (zero + 1,)
     )
     return [
         jnp.where(rate != 0, -offset / jnp.where(rate != 0, rate, 1), jnp.inf).ravel()
@@ -119,17 +115,13 @@ def _has_mark(jaxpr: core.Jaxpr) -> bool:
 
 def _marked_values(jaxpr: core.Jaxpr, arguments: list[Any]) -> Iterator[Array]:
     """Evaluate the marked values of a program, and of the jitted functions that it calls."""
-    count = len(jaxpr.constvars)
+    inputs = [*jaxpr.constvars, *jaxpr.invars]
     for position, equation in enumerate(jaxpr.eqns):
         inner = [x for x in core.jaxprs_in_params(equation.params) if _has_mark(x)]
         if not inner and equation.params.get("name") != MARK:
             continue
-        head = jaxpr.replace(
-            eqns=jaxpr.eqns[:position],
-            outvars=equation.invars,
-            debug_info=jaxpr.debug_info.with_unknown_names(),
-        )
-        values = jax.core.eval_jaxpr(head, arguments[:count], *arguments[count:])
+        head = with_io(jaxpr, inputs, jaxpr.eqns[:position], equation.invars)
+        values = jax.core.eval_jaxpr(head, (), *arguments)
         if not inner:
             yield values[0]
         elif "jaxpr" in equation.params and "length" not in equation.params:

@@ -1,6 +1,7 @@
 """What leaves compiled code: errors that name cause, time and sample, and counts of work."""
 
 import functools
+import logging
 import re
 
 import jax
@@ -89,6 +90,8 @@ def report(
     if not settings.throw:
         return nothing
 
+    logging.getLogger(jax.pure_callback.__module__).addFilter(_not_ours)
+
     def on_host() -> Array:
         facts = (outcome.status, problem.user_time(outcome.t), problem.user_time(problem.ts))
         return jax.pure_callback(
@@ -99,6 +102,11 @@ def report(
         ).ravel()
 
     return jax.lax.cond((outcome.status != Status.OK).any(), on_host, lambda: nothing)
+
+
+def _not_ours(record: logging.LogRecord) -> bool:
+    """JAX logs a traceback for every error in a callback, even one that the caller goes on to catch."""
+    return not (record.exc_info and isinstance(record.exc_info[1], SolveError))
 
 
 def _tell(settings: Settings, phase: str, *arrays: np.ndarray) -> None:

@@ -18,6 +18,7 @@ from neuralode.gradients.primitive import solve_problem
 from neuralode.inputs import declared_jumps
 from neuralode.problem import Params, Problem, Settings, System
 from neuralode.reporting import raise_failure
+from neuralode.sharding import retype, untracked, varying_axes
 from neuralode.solution import Solution, Stats, Work
 from neuralode.stepping.forward import evaluations
 from neuralode.stepping.tableau import find_tableau
@@ -67,7 +68,7 @@ def solve(
     rtol, atol = arguments.tolerance(rtol, "rtol"), arguments.tolerance(atol, "atol")
     times = arguments.shifted_times(ts, jumps)
     equations, params = trace_equations(field, cost, args, y0)
-    if equations.field.reads(0) or times.jumps.size:
+    if equations.field.uses_time or times.jumps.size:
         arguments.check_time_resolution(times, equations.layout.dtype)
 
     state_bytes = sum(equations.layout.sizes) * equations.layout.dtype.itemsize
@@ -98,9 +99,12 @@ def _solve(
     params: Params,
 ) -> Solution:
     layout = equations.layout
+    devices = varying_axes((y0, times, dt, dtmax, params))
+    declared = declared_jumps(equations.field, params)
+    y0, times, dt, dtmax, params, declared = untracked((y0, times, dt, dtmax, params, declared), devices)
     y0 = layout.flatten(y0)
     direction = jnp.where(times.ts[-1] < 0, -1, 1)
-    declared = [knots - times.origin for knots in declared_jumps(equations.field, params, y0)]
+    declared = [knots - times.origin for knots in declared]
     jumps = jnp.sort(direction * jnp.concatenate([times.jumps, *declared]))
 
     def row(values: ArrayLike) -> Array:
@@ -112,7 +116,7 @@ def _solve(
         dt,
         dtmax,
         params,
-        System(equations.field, uses_time=equations.field.reads(0)),
+        System(equations.field, uses_time=equations.field.uses_time),
         Batch((), ((),) * len(params)),
     )
     # Each jump costs a step, which is not what max_steps guards against.
@@ -125,4 +129,4 @@ def _solve(
     count = evaluations(problem, settings, outcome.steps + outcome.rejected)
     stats = Stats(outcome.steps[0], outcome.rejected[0], count[0])
     t_reached = problem.user_time(outcome.t)[0]
-    return Solution(times.origin + times.ts, ys, cost, outcome.status[0], t_reached, stats)
+    return retype(Solution(times.given, ys, cost, outcome.status[0], t_reached, stats), devices)

@@ -12,6 +12,8 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 from jaxtyping import Array
 
+from neuralode.sharding import retype, varying_axes, without_casts
+
 
 class Program:
     def __init__(self, jaxpr: Jaxpr) -> None:
@@ -20,7 +22,9 @@ class Program:
         self._hash = hash(self._key)
 
     def __call__(self, params: tuple[Array, ...], *arguments: Array) -> Array:
-        return jax.core.eval_jaxpr(self.jaxpr, params, *arguments)[0]
+        types = (variable.aval.manual_axis_type for variable in self.jaxpr.invars)
+        params = tuple(retype(x, type_.varying) for x, type_ in zip(params, types))
+        return retype(jax.core.eval_jaxpr(self.jaxpr, (), *params, *arguments)[0], frozenset())
 
     def __hash__(self) -> int:
         return self._hash
@@ -28,8 +32,9 @@ class Program:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Program) and self._key == other._key
 
-    def reads(self, argument: int) -> bool:
-        variable = self.jaxpr.invars[argument]
+    @property
+    def uses_time(self) -> bool:
+        variable = self.jaxpr.invars[-2]
         used = [*self.jaxpr.outvars, *(x for equation in self.jaxpr.eqns for x in equation.invars)]
         return any(x is variable for x in used)
 
@@ -37,7 +42,17 @@ class Program:
 def trace(function: Callable[..., Array], *arguments: Any) -> tuple[Program, tuple[Array, ...]]:
     # A new wrapper each time, or JAX would answer from its cache with the old closed-over values.
     closed = jax.make_jaxpr(lambda *values: function(*values))(*arguments)
-    return Program(closed.jaxpr.replace()), tuple(closed.consts)
+    # Copy NumPy values: while they live, JAX remembers their precision across enable_x64.
+    params = tuple(x if isinstance(x, jax.Array) else np.array(x) for x in closed.consts)
+    # Parameters become the first arguments, so that the program holds on to no value.
+    source = closed.jaxpr
+    jaxpr = with_io(source, [*source.constvars, *source.invars], source.eqns, source.outvars)
+    return Program(without_casts(jaxpr) if varying_axes(params) else jaxpr), params
+
+
+def with_io(source: Jaxpr, inputs: list, equations: list, outputs: list) -> Jaxpr:
+    debug_info = source.debug_info.with_unknown_names()
+    return Jaxpr([], inputs, outputs, equations, source.effects, debug_info)
 
 
 def _fingerprint(jaxpr: Jaxpr) -> Hashable:

@@ -7,42 +7,38 @@ docs/adjoint.md derives these in the same names.
 """
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
-from neuralode.batch import along, select
-from neuralode.gradients import backward
-from neuralode.gradients.adjoint_error import Estimate, costate_error, parameter_error
-from neuralode.gradients.method import Inputs, checked
+from neuralode.batch import select
+from neuralode.gradients.adjoint_error import StepError, step_error
+from neuralode.gradients.backward import Pullback, Seed, linearise, pull_through_jump
+from neuralode.gradients.method import Inputs, Moving
 from neuralode.gradients.reverse import ReverseMode
 from neuralode.problem import Outcome, Problem, Settings
 from neuralode.solution import Status
 from neuralode.stepping.control import Adaptive, Control, Retrace, largest
 from neuralode.stepping.dense import Step, point_cotangents, step_containing
-from neuralode.stepping.jumps import cross_jump, smooth_stretch
+from neuralode.stepping.jumps import smooth_stretch
 from neuralode.stepping.loop import Progress, Trial, march
 from neuralode.stepping.record import Record, integrate_recording, rewind
-from neuralode.stepping.runge_kutta import combine, stage_slopes
+from neuralode.stepping.runge_kutta import combine, stage_slopes, total
 from neuralode.stepping.tableau import Tableau
 
 # Slow growth, so that one estimate that is small by luck cannot license a far too long step.
 GROWTH = 2.0
-Moving = tuple[Array | None, ...]  # the differentiated parameters, or their gradient
-Pullback = Callable[[Array], tuple[Array, Moving]]  # v -> ((df/dy)^T v, (df/dparams)^T v)
 
 
-def transposed_stages(
+def adjoint_stages(
     tableau: Tableau, pullbacks: list[Pullback], h: Array, sources: list[Array]
 ) -> tuple[list[Array], list[Moving]]:
-    """The stages of the adjoint ODE: the forward tableau, transposed and run from last to first.
+    """One step of the adjoint ODE: the forward tableau, transposed and run from last to first.
 
-    `sources[i]` is the costate that acts on stage i directly. Returns each stage's increment to the
+    `sources[i]` is the costate that acts on stage i directly. Returns what each stage adds to the
     costate and to the gradient.
     """
     to_costate: list[Array] = []
@@ -70,13 +66,16 @@ class AdjointStepper:
     params: Moving
     ys_bar: Array
     window: Step
-    max_steps: int
 
     @property
     def control(self) -> Control:
         if self.problem.dt is not None:
             return Retrace(self.problem.dt)
         return Adaptive(self.settings.tableau.error_power, GROWTH)
+
+    @property
+    def max_steps(self) -> int:
+        return 2 * self.settings.max_steps
 
     def unfinished(self, t: Array, state: State) -> Array:
         return -t > self.window.start[0]
@@ -89,113 +88,43 @@ class AdjointStepper:
         recorded = step_containing(self.window, -t)
         # Idle samples take a step of no length at their start, where the field is known to be finite.
         start, end = jnp.where(active, -t_next, 0), jnp.where(active, -t, 0)
-        y, h = select(active, recorded(start), problem.y0), end - start
-        slopes, pullbacks = self.linearise(start, h, y)
+        y, y_end = select(active, (recorded(start), recorded.points[-1]), (problem.y0,) * 2)
+        h = end - start
 
-        costate, jump_gradient = self.uncross(end, recorded.points[-1], state.costate, active)
+        # Redo the step forwards, keeping the field's transposed Jacobians at each stage.
+        slope, pullbacks = linearise(problem, self.params)
+        slopes = stage_slopes(tableau, slope, start, h, y, smooth_stretch(problem, start, after=True))
+        stages = functools.partial(adjoint_stages, tableau, pullbacks, h)
+
+        # The loss reaches the step through its end, and through the saves that lie inside it.
+        through_jump = pull_through_jump(problem, self.params, end, y_end)
         points_bar = point_cotangents(self.ys_bar, problem.ts, start, end, len(tableau.dense) - 1)
-        points_bar[-1] += costate
-        error, copy_errors, size = self.error(state, pullbacks, points_bar, end, h, y, slopes[0])
+        points_bar[-1] += through_jump(select(active, state.costate, 0))[0]
+
+        if problem.dt is None:
+            state_size = jnp.abs(y) + h[:, None] * jnp.abs(slopes[0])
+            clock_noise = jnp.where(h > 0, problem.eps * end / h, 0)
+            error = step_error(
+                problem, self.settings, stages, points_bar, *state[1:], state_size, clock_noise
+            )
+        else:
+            exact = jax.tree.map(lambda _: jnp.zeros(()), self.params)
+            error = StepError(largest(0 * state.costate), exact, state.peak)
 
         def commit(accepted: Array) -> tuple[State, None]:
-            seen = select(accepted, points_bar, [0] * len(points_bar))
-            sources = [combine(weights, seen) for weights in tableau.dense.T]
-            to_costate, to_gradient = transposed_stages(tableau, pullbacks, h, sources)
-            costate = _total(*seen, *to_costate)
-            increment = jax.tree.map(_total, *to_gradient, jump_gradient(accepted))
-            # A rejected step adds zero times its Jacobian, which may not be finite.
-            increment = jax.tree.map(lambda e, x: select(e <= 1, x, 0), copy_errors, increment)
-            gradient = jax.tree.map(jnp.add, state.gradient, increment)
-            peak = jnp.maximum(state.peak, size)
-            costate, peak = select(accepted, (costate, peak), (state.costate, state.peak))
+            entering = select(accepted, points_bar, [0] * len(points_bar))
+            to_costate, to_gradient = stages([combine(w, entering) for w in tableau.dense.T])
+            to_gradient.append(through_jump(select(accepted, state.costate, 0))[1])
+            costate = select(accepted, total([*entering, *to_costate]), state.costate)
+            # A rejected step adds zero times its Jacobian, which need not be finite.
+            gradient = jax.tree.map(
+                lambda so_far, ratio, *terms: so_far + select(ratio <= 1, total(terms), 0),
+                *(state.gradient, error.of_params, *to_gradient),
+            )
+            peak = select(accepted, jnp.maximum(state.peak, error.costate_size), state.peak)
             return State(costate, gradient, peak), None
 
-        return Trial(error, commit)
-
-    def linearise(self, t: Array, h: Array, y: Array) -> tuple[list[Array], list[Pullback]]:
-        """Redo a forward step, keeping the field's transposed Jacobians at each stage."""
-        pullbacks: list[Pullback] = []
-
-        def slope(t: Array, y: Array) -> Array:
-            value, pullback = jax.vjp(
-                lambda y, params: self.problem.with_params(params).slope(t, y), y, self.params
-            )
-            pullbacks.append(pullback)
-            return value
-
-        bounds = smooth_stretch(self.problem, t, after=True)
-        return stage_slopes(self.settings.tableau, slope, t, h, y, bounds), pullbacks
-
-    def uncross(self, t: Array, y: Array, costate: Array, active: Array) -> tuple[Array, Callable]:
-        """Pull the costate back through a jump at `t`. The gradient's share awaits acceptance."""
-        if self.problem.system.at_jump is None:
-            return costate, lambda accepted: jax.tree.map(jnp.zeros_like, self.params)
-        y = select(active, y, self.problem.y0)
-        _, pullback = jax.vjp(
-            lambda y, params: cross_jump(self.problem.with_params(params), t, y), y, self.params
-        )
-        return pullback(costate)[0], lambda accepted: pullback(select(accepted, costate, 0))[1]
-
-    def error(
-        self,
-        state: State,
-        pullbacks: list[Pullback],
-        points_bar: list[Array],
-        t: Array,
-        h: Array,
-        y: Array,
-        slope: Array,
-    ) -> tuple[Array, Any, Array]:
-        problem, settings, tableau = self.problem, self.settings, self.settings.tableau
-        if problem.dt is not None or tableau.error is None:
-            zero = jax.tree.map(lambda _: jnp.zeros((), y.dtype), self.params)
-            return largest(0 * slope), zero, state.peak
-        degree = len(points_bar) - 1
-        size = combine(np.linspace(0, 1, degree + 1) ** 0.3, [jnp.abs(x) for x in points_bar])
-        probe = select(h > 0, jnp.copysign(size, _total(*points_bar[1:])), 0)
-        sources = [float(weight) * probe for weight in tableau.error]
-        to_costate, to_gradient = transposed_stages(tableau, pullbacks, h, sources)
-
-        def estimate(*terms: Array) -> Estimate:
-            return Estimate(
-                _total(*terms), _total(*map(jnp.abs, terms)) / float(abs(tableau.error).sum())
-            )
-
-        of_costate = estimate(*to_costate)
-        size += of_costate.size
-        error = costate_error(problem, settings, Estimate(of_costate.error, size), state.peak)
-        unit = (
-            jnp.abs(y)
-            + h[:, None] * jnp.abs(slope)
-            + settings.atol / max(settings.rtol, problem.eps)
-        )
-        loss_scale = jnp.sum(jnp.maximum(state.peak, jnp.abs(probe)) * unit, axis=1)
-        clock_noise = jnp.where(h > 0, problem.eps * t / h, 0)
-        clock_noise = jnp.where(h > 0, clock_noise, 0)
-        copy_errors = []
-        for param, levels, gradient, *terms in zip(
-            self.params, problem.batch.levels, state.gradient, *to_gradient
-        ):
-            if param is None:
-                copy_errors.append(None)
-                continue
-            ratio = parameter_error(
-                problem,
-                settings,
-                estimate(*terms),
-                gradient,
-                param,
-                levels,
-                loss_scale,
-                clock_noise,
-            )
-            copy_errors.append(ratio)
-            error = jnp.maximum(error, problem.batch.to_samples(ratio, levels))
-        return error, tuple(copy_errors), size
-
-
-def _total(*terms: Array) -> Array:
-    return sum(terms[1:], terms[0])
+        return Trial(error.ratio, commit)
 
 
 @dataclass(frozen=True)
@@ -212,36 +141,22 @@ class Adjoint(ReverseMode):
         return integrate_recording(problem, settings, self.budget)
 
     def backward_pass(
-        self,
-        problem: Problem,
-        settings: Settings,
-        inputs: Inputs,
-        record: Record,
-        seed: backward.Seed,
+        self, problem: Problem, settings: Settings, params: Moving, record: Record, seed: Seed
     ) -> tuple[Progress, Inputs]:
-        t = seed.start
-        problem = backward.with_stand_ins(problem, t > 0)
-
         def remaining(progress: Progress) -> Array:
             return jnp.where(progress.status == Status.OK, -progress.t, 0)
 
         def through_window(carry: tuple[Progress, State, Record]) -> tuple[Progress, State, Record]:
             progress, state, record = carry
             record = rewind(problem, settings, record, remaining(progress))
-            stepper = AdjointStepper(
-                problem, settings, inputs.params, seed.ys_bar, record.window, 2 * settings.max_steps
-            )
+            stepper = AdjointStepper(problem, settings, params, seed.ys_bar, record.window)
             return (*march(stepper, progress, state), record)
 
         zero = jnp.zeros_like(problem.y0)
-        state = State(zero, jax.tree.map(jnp.zeros_like, inputs.params), zero)
+        state = State(zero, jax.tree.map(jnp.zeros_like, params), zero)
         progress, state, _ = jax.lax.while_loop(
             lambda carry: (remaining(carry[0]) > 0).any(),
             through_window,
-            (Progress.start(-t, problem.end), state, record),
+            (Progress.start(-seed.start, problem.end), state, record),
         )
-        stepper = AdjointStepper(problem, settings, inputs.params, seed.ys_bar, record.window, 0)
-        costate, jump_gradient = stepper.uncross(0 * t, problem.y0, state.costate, t > 0)
-        gradient = jax.tree.map(jnp.add, state.gradient, jump_gradient(t > 0))
-        at_start = jnp.sum(seed.ys_bar, axis=1, where=problem.ts[..., None] == 0)
-        return progress, Inputs(costate + at_start, gradient)
+        return progress, Inputs(state.costate, state.gradient)

@@ -1,21 +1,29 @@
-"""Error ratios for the costate and the parameter gradient.
+"""The error of one step of the adjoint ODE, in the costate and in the parameter gradient.
 
-Each entry is judged against its own size, so neither the scale of the loss nor the units of a state
-or a parameter matter. The only floors are set by rounding.
+Pulling a costate back through the method's error weights, in place of its solution weights, gives
+the difference between the gradients of the method and of its embedded lower-order partner. Each
+entry of that is judged against its own size, so neither the scale of the loss nor the units of a
+state or a parameter matter. The only floors are set by rounding.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from neuralode.batch import Levels, along
 from neuralode.problem import Problem, Settings
 from neuralode.stepping.control import largest
+from neuralode.stepping.runge_kutta import combine, total
 
-# Among many entries, some are near zero by chance. So that they do not dictate the step, an array
-# of n entries may exceed rtol in its worst one by sqrt(n), up to this factor.
+# Among many entries some are near zero by chance. So that they do not dictate the step, an array of
+# n entries may exceed rtol in its worst one by sqrt(n), up to this factor.
 MOST_SLACK = 30.0
+# With more parameters than this, no one estimate is small by chance in all of them at once.
+FEW_PARAMETERS = 1000
 ROUNDING_UNITS = 30
 
 
@@ -26,34 +34,72 @@ class Estimate(NamedTuple):
     size: Array
 
 
-def slack(entries: int) -> float:
-    return min(max(entries, 1) ** 0.5, MOST_SLACK)
+class StepError(NamedTuple):
+    ratio: Array  # per sample
+    of_params: Any  # per copy of each parameter
+    costate_size: Array
 
 
-def _rtol(problem: Problem, settings: Settings, entries: int) -> float:
-    return max(settings.rtol * slack(entries), ROUNDING_UNITS * problem.eps)
+def step_error(
+    problem: Problem,
+    settings: Settings,
+    stages: Callable[[list[Array]], tuple[list[Array], list[Any]]],
+    points_bar: list[Array],
+    gradient: tuple[Array | None, ...],
+    peak: Array,
+    state_size: Array,
+    clock_noise: Array,
+) -> StepError:
+    """`stages` runs the transposed tableau, and `points_bar` are the cotangents that enter it."""
+    moving = [(i, x) for i, x in enumerate(gradient) if x is not None]
+    entries = sum(_entries(x, problem.batch.levels[i]) for i, x in moving)
+    rules = settings.tableau.error_rules(settings.rtol)[: 2 if entries <= FEW_PARAMETERS else 1]
+    probe = _probe(points_bar)
+    weights = jnp.asarray(rules, probe.dtype)
+    to_costate, to_gradient = jax.vmap(lambda rule: stages([w * probe for w in rule]))(weights)
 
+    def estimate(terms: list[Array]) -> Estimate:
+        size = total([jnp.abs(term[0]) for term in terms]) / float(np.abs(rules[0]).sum())
+        return Estimate(jnp.abs(total(terms)).max(axis=0), size)
 
-def _ratio(error: Array, tolerance: Array) -> Array:
-    return jnp.abs(error) / (
-        tolerance + jnp.finfo(tolerance.dtype).tiny / jnp.finfo(tolerance.dtype).eps
-    )
+    of_costate = estimate(to_costate)
+    of_costate = of_costate._replace(size=of_costate.size + jnp.abs(probe))
+    ratio = costate_error(problem, settings, of_costate, peak)
+
+    state_size += settings.atol / max(settings.rtol, problem.eps)
+    loss_scale = jnp.sum(jnp.maximum(peak, jnp.abs(probe)) * state_size, axis=1)
+    of_params: list[Array | None] = [None] * len(gradient)
+    for i, so_far in moving:
+        of_param = estimate([terms[i] for terms in to_gradient])
+        own = _parameter_error(problem, settings, i, of_param, so_far, loss_scale, clock_noise)
+        ratio = jnp.maximum(ratio, problem.batch.to_samples(own, problem.batch.levels[i]))
+        of_params[i] = own
+    return StepError(ratio, tuple(of_params), of_costate.size)
 
 
 def costate_error(problem: Problem, settings: Settings, estimate: Estimate, peak: Array) -> Array:
     """Relative control, until a component has decayed to `atol` times its own `peak`."""
-    rtol = _rtol(problem, settings, peak.shape[1])
+    rtol = max(settings.rtol * slack(peak.shape[1]), ROUNDING_UNITS * problem.eps)
     rounding = problem.eps * estimate.size.max(axis=1, keepdims=True)
     return largest(_ratio(estimate.error, rtol * (estimate.size + settings.atol * peak) + rounding))
 
 
-def parameter_error(
+def slack(entries: int) -> float:
+    return min(max(entries, 1) ** 0.5, MOST_SLACK)
+
+
+def _probe(points_bar: list[Array]) -> Array:
+    """One costate that stands for all that enter the step. Uneven weights keep it from cancelling."""
+    sizes = [jnp.abs(x) for x in points_bar]
+    return jnp.copysign(combine(np.linspace(0, 1, len(sizes)) ** 0.3, sizes), total(points_bar[1:]))
+
+
+def _parameter_error(
     problem: Problem,
     settings: Settings,
+    index: int,
     estimate: Estimate,
-    gradient: Array,
-    param: Array,
-    levels: Levels,
+    so_far: Array,
     loss_scale: Array,
     clock_noise: Array,
 ) -> Array:
@@ -62,12 +108,21 @@ def parameter_error(
     A gradient that cancels to zero is rounding noise of about `eps * loss_scale`. One that switches
     on abruptly cannot be located better than `clock_noise`, the rounding of time over the step.
     """
-    batch, own_axes = problem.batch, tuple(range(sum(levels), param.ndim))
+    batch, param, levels = problem.batch, problem.params[index], problem.batch.levels[index]
     loss_scale = along(batch.to_copies(loss_scale, levels, jnp.sum), param)
     clock_noise = along(batch.to_copies(clock_noise, levels, jnp.max), param)
-    rtol = _rtol(problem, settings, param.size // loss_scale.size)
     eps = max(problem.eps, float(jnp.finfo(param.dtype).eps))
-    rtol = max(rtol, ROUNDING_UNITS * eps)
-    tolerance = rtol * jnp.abs(gradient) + (rtol + ROUNDING_UNITS * clock_noise) * estimate.size
+    rtol = max(settings.rtol * slack(_entries(param, levels)), ROUNDING_UNITS * eps)
+    tolerance = rtol * jnp.abs(so_far) + (rtol + ROUNDING_UNITS * clock_noise) * estimate.size
     tolerance += problem.eps * loss_scale / jnp.maximum(1, jnp.abs(param))
+    own_axes = tuple(range(sum(levels), param.ndim))
     return largest(_ratio(estimate.error, tolerance), own_axes).astype(problem.y0.dtype)
+
+
+def _entries(param: Array, levels: Levels) -> int:
+    return int(np.prod(param.shape[sum(levels) :]))
+
+
+def _ratio(error: Array, tolerance: Array) -> Array:
+    precision = jnp.finfo(tolerance.dtype)
+    return jnp.abs(error) / (tolerance + precision.tiny / precision.eps)

@@ -1,43 +1,49 @@
-"""What every backward pass does before its first step and after its last."""
+"""What the backward passes share: how they start, how they see the field, and how they end."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from neuralode.batch import along, select
-from neuralode.gradients.method import Inputs
+from neuralode.batch import Levels, along, select
+from neuralode.gradients.method import Inputs, Moving
 from neuralode.problem import Outcome, Problem, Settings
 from neuralode.reporting import report
 from neuralode.solution import Status
-from neuralode.stepping.jumps import pick
+from neuralode.stepping.jumps import cross_jump, pick
 from neuralode.stepping.loop import Progress
+from neuralode.stepping.runge_kutta import Slope
+
+Pullback = Callable[[Array], tuple[Array, Moving]]  # v -> ((df/dy)^T v, (df/dparams)^T v)
 
 
 class Seed(NamedTuple):
     """The cotangents that drive a backward pass."""
 
-    ys_bar: Array  # finite, and scaled to a largest entry near one
+    ys_bar: Array  # of the saves after the start; finite, and scaled to a largest entry near one
     scale: Array  # what the result must be multiplied by
+    y0_bar: Array  # from the saves at the start, unscaled
     last: Array  # per sample, the index of the last save that the loss uses
     start: Array  # per sample, the time from which the costate is not zero
     poisoned: Array  # per sample, whether a cotangent was not finite
 
 
-def seed(problem: Problem, outcome: Outcome, ys_bar: Array) -> Seed:
+def make_seed(problem: Problem, outcome: Outcome, ys_bar: Array) -> Seed:
+    y0_bar = select(problem.ts == 0, ys_bar, 0).sum(axis=1)
     # Saves that a failed solve never reached are constants, whatever the loss sends back for them.
-    ys_bar = jnp.where((problem.ts <= outcome.t[:, None])[..., None], ys_bar, 0)
-    size = jnp.abs(ys_bar).max(axis=2)
-    poisoned = ~jnp.isfinite(ys_bar).all(axis=(1, 2))
-    size = jnp.where(poisoned[:, None], 0, size)
+    ys_bar = select((problem.ts > 0) & (problem.ts <= outcome.t[:, None]), ys_bar, 0)
+    size = jnp.abs(jnp.where(jnp.isnan(ys_bar), jnp.inf, ys_bar)).max(axis=2)
+    poisoned = jnp.isinf(size).any(axis=1)
+    size = select(~poisoned, size, 0)
     last = jnp.max(jnp.where(size > 0, jnp.arange(size.shape[1], dtype=jnp.int32), 0), axis=1)
-    # A power of two scales exactly, and keeps tiny or huge losses clear of underflow and overflow.
-    scale = jnp.ldexp(jnp.ones((), size.dtype), jnp.frexp(size.max())[1] - 1)
     start = jnp.where(last > 0, pick(problem.ts, last), 0)
     if problem.dt is not None:  # fixed steps are retraced whole
         start = jnp.where((start > 0) & (outcome.status == Status.OK), outcome.t, start)
-    return Seed(select(~poisoned, ys_bar / scale, 0), scale, last, start, poisoned)
+    # Scaling keeps tiny and huge losses clear of underflow and overflow.
+    scale = jnp.where(size.max() > 0, size.max(), 1)
+    return Seed(select(~poisoned, ys_bar / scale, 0), scale, y0_bar, last, start, poisoned)
 
 
 def with_stand_ins(problem: Problem, needed: Array) -> Problem:
@@ -52,11 +58,11 @@ def with_stand_ins(problem: Problem, needed: Array) -> Problem:
     donor = jnp.argmax(needed)
     index = jnp.unravel_index(donor, batch.shape)
 
-    def replaced(param: Array, levels: tuple[bool, ...]) -> Array:
+    def replaced(param: Array, levels: Levels) -> Array:
         if not any(levels) or not jnp.issubdtype(param.dtype, jnp.inexact):
             return param
         own = param[tuple(i for i, varies in zip(index, levels) if varies)]
-        return jnp.where(along(batch.to_copies(needed, levels, jnp.any), param), param, own)
+        return select(batch.to_copies(needed, levels, jnp.any), param, own)
 
     y0, origin, jumps = (
         select(needed, rows, rows[donor]) for rows in (problem.y0, problem.origin, problem.jumps)
@@ -65,20 +71,42 @@ def with_stand_ins(problem: Problem, needed: Array) -> Problem:
     return problem.replace(y0=y0, origin=origin, jumps=jumps, params=params)
 
 
+def linearise(problem: Problem, params: Moving) -> tuple[Slope, list[Pullback]]:
+    """The field, and a list to which each call of it adds the pullback at that point."""
+    pullbacks: list[Pullback] = []
+
+    def slope(t: Array, y: Array) -> Array:
+        value, pullback = jax.vjp(lambda y, p: problem.with_params(p).slope(t, y), y, params)
+        pullbacks.append(pullback)
+        return value
+
+    return slope, pullbacks
+
+
+def pull_through_jump(problem: Problem, params: Moving, t: Array, y: Array) -> Pullback:
+    """The pullback of whatever happens to the state `y` at `t`: nothing, unless that is a jump."""
+    return jax.vjp(lambda y, p: cross_jump(problem.with_params(p), t, y), y, params)[1]
+
+
 def conclude(
-    problem: Problem, settings: Settings, seed: Seed, progress: Progress, cotangents: Inputs
+    problem: Problem, settings: Settings, inputs: Inputs, seed: Seed, progress: Progress, found: Inputs
 ) -> Inputs:
-    """Raise or report if the pass failed, and make NaN whatever a failed sample had a part in."""
+    """The cotangents of `inputs`. Raises if the pass failed, or makes NaN what it had a part in."""
+    assert found.y0 is not None
     outcome = Outcome(seed.ys_bar, -progress.t, progress.status, progress.steps, progress.rejected)
     count = (progress.steps + progress.rejected) * len(settings.tableau.a)
     spoilt = report("backward", problem, settings, outcome, count)
     spoilt |= (progress.status != Status.OK) | seed.poisoned
 
-    def rescaled(cotangent: Array | None, levels: tuple[bool, ...]) -> Array | None:
-        if cotangent is None:
+    at_start = pull_through_jump(problem, inputs.params, jnp.zeros_like(problem.end), problem.y0)
+    costate, jump_terms = at_start(found.y0)
+
+    def rescaled(gradient: Array | None, jump_term: Array, levels: Levels) -> Array | None:
+        if gradient is None:
             return None
         factor = jnp.where(problem.batch.to_copies(spoilt, levels, jnp.any), jnp.nan, seed.scale)
-        return (cotangent * along(factor, cotangent)).astype(cotangent.dtype)
+        return ((gradient + jump_term) * along(factor, gradient)).astype(gradient.dtype)
 
-    y0_bar = jax.tree.map(lambda x: select(~spoilt, x * seed.scale, jnp.nan), cotangents.y0)
-    return Inputs(y0_bar, tuple(map(rescaled, cotangents.params, problem.batch.levels)))
+    y0_bar = select(~spoilt, costate * seed.scale + seed.y0_bar, jnp.nan)
+    params_bar = map(rescaled, found.params, jump_terms, problem.batch.levels)
+    return Inputs(None if inputs.y0 is None else y0_bar, tuple(params_bar))

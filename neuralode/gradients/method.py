@@ -11,12 +11,14 @@ from neuralode.problem import Outcome, Problem, Settings
 from neuralode.reporting import report
 from neuralode.stepping.forward import evaluations
 
+Moving = tuple[Array | None, ...]  # one entry a parameter; None where it is not differentiated
+
 
 class Inputs(NamedTuple):
     """Values, tangents or cotangents of y0 and the parameters; None where not differentiated."""
 
     y0: Array | None
-    params: tuple[Array | None, ...]
+    params: Moving
 
     def of(self, problem: Problem) -> "Inputs":
         """The problem's own values, in the places where these inputs are not None."""

@@ -16,7 +16,7 @@ from jaxtyping import Array
 
 from neuralode.gradients import backward
 from neuralode.gradients.linear import linear_map
-from neuralode.gradients.method import Gradient, Inputs, checked
+from neuralode.gradients.method import Gradient, Inputs, Moving, checked
 from neuralode.gradients.primitive import solve_problem
 from neuralode.gradients.variational import ys_tangent
 from neuralode.problem import Outcome, Problem, Settings
@@ -31,9 +31,9 @@ class ReverseMode(Gradient):
 
     @abc.abstractmethod
     def backward_pass(
-        self, problem: Problem, settings: Settings, inputs: Inputs, record: Any, seed: backward.Seed
+        self, problem: Problem, settings: Settings, params: Moving, record: Any, seed: backward.Seed
     ) -> tuple[Progress, Inputs]:
-        """The cotangents of `inputs`, and of y0 in any case."""
+        """The costate just after the start, and the gradient in `params`."""
 
     def jvp(self, problem: Problem, settings: Settings, tangents: Inputs) -> tuple[Outcome, Array]:
         frozen = jax.lax.stop_gradient(problem)
@@ -70,10 +70,11 @@ def _solve_forward(settings: Settings, inputs: Inputs, problem: Problem) -> tupl
 
 def _solve_backward(settings: Settings, residuals: tuple, cotangents: tuple) -> tuple[Inputs, None]:
     inputs, problem, outcome, record = residuals
-    seed = backward.seed(problem, outcome, cotangents[0])
-    progress, gradient = settings.gradient.backward_pass(problem, settings, inputs, record, seed)
-    gradient = gradient._replace(y0=None if inputs.y0 is None else gradient.y0)
-    return backward.conclude(problem, settings, seed, progress, gradient), None
+    seed = backward.make_seed(problem, outcome, cotangents[0])
+    problem = backward.with_stand_ins(problem, seed.last > 0)
+    params = inputs.of(problem).params
+    progress, found = settings.gradient.backward_pass(problem, settings, params, record, seed)
+    return backward.conclude(problem, settings, inputs.of(problem), seed, progress, found), None
 
 
 _solve.defvjp(_solve_forward, _solve_backward)

@@ -32,7 +32,8 @@ class Adaptive:
 
     def next_size(self, planned: Array, taken: Array, error: Array) -> Array:
         factor = SAFETY * error ** (-1 / self.error_power)
-        size = taken * jnp.clip(factor, LEAST_FACTOR, self.growth)
+        # Rounding can make a step longer than planned; a rejection must shrink the plan even so.
+        size = jnp.minimum(taken, planned) * jnp.clip(factor, LEAST_FACTOR, self.growth)
         # A step that a limit cut short says little against the planned size.
         return jnp.where(factor >= self.growth, jnp.maximum(size, planned), size)
 
@@ -69,7 +70,7 @@ def largest(ratios: Array, axis: int | tuple[int, ...] = -1) -> Array:
 
 
 def state_error(
-    settings: Settings, estimate: Array, y: Array, y_new: Array, motion: Array
+    settings: Settings, estimate: Array, y: Array, y_new: Array, motion: Array | float = jnp.inf
 ) -> Array:
     """The error ratio of a step. The worst component decides, so none hides among many."""
     precision = jnp.finfo(y.dtype)

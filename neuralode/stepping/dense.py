@@ -8,6 +8,7 @@ from jaxtyping import Array
 
 from neuralode.stepping.jumps import count_before, pick
 from neuralode.stepping.order_conditions import bernstein
+from neuralode.stepping.runge_kutta import total
 
 # Save times are visited in chunks, so that work grows with steps plus saves, not their product.
 WRITE_CHUNK = 128
@@ -26,8 +27,7 @@ class Step(NamedTuple):
 
     def __call__(self, t: Array) -> Array:
         weights = basis(self.start, self.end, t, len(self.points) - 1)
-        terms = [weight[..., None] * point for weight, point in zip(weights, self.points)]
-        return sum(terms[1:], terms[0])
+        return total([weight[..., None] * point for weight, point in zip(weights, self.points)])
 
 
 def basis(start: Array, end: Array, t: Array, degree: int) -> list[Array]:

@@ -1,5 +1,6 @@
 """The forward solve: steps are taken a window at a time, and saves are read off each window."""
 
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -69,7 +70,10 @@ class ForwardStepper:
         if tableau.error is None or problem.dt is not None:
             error = largest(0 * points[-1])
         else:
-            estimate = h[:, None] * combine(tableau.error, slopes)
+            # Forcing is what can oscillate between the stages without the state showing it.
+            rules = tableau.error_rules(self.settings.rtol)[: 1 + problem.system.uses_time]
+            estimates = [jnp.abs(combine(rule, slopes)) for rule in rules]
+            estimate = h[:, None] * functools.reduce(jnp.maximum, estimates)
             motion = h[:, None] * jnp.maximum(jnp.abs(slopes[0]), jnp.abs(slopes[-1]))
             error = state_error(self.settings, estimate, y, points[-1], motion)
 

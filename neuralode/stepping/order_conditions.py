@@ -38,6 +38,17 @@ def null_space(matrix: np.ndarray) -> np.ndarray:
     return rows[np.sum(singular > 1e-11 * singular[0]) :]
 
 
+def guard_weights(a: np.ndarray, error: np.ndarray, order: int) -> np.ndarray:
+    """Weights that vanish to `order`, and that best see the oscillations which `error` misses."""
+    directions = null_space(order_conditions(a, order)[1]) if order else np.eye(len(a))
+    phases = np.outer(np.linspace(4, 30, 60), a.sum(axis=1))
+    waves = np.vstack([np.cos(phases), np.sin(phases)])
+    seen, responses = waves @ error, waves @ directions.T
+    unseen = responses - np.outer(seen, seen @ responses) / (seen @ seen)
+    weights = np.linalg.svd(unseen)[2][0] @ directions
+    return weights / np.abs(weights).sum()
+
+
 def dense_weights(a: np.ndarray, b: np.ndarray, order: int) -> np.ndarray | None:
     """Weights `w` such that `y + h * w @ slopes` are the control points of a Bezier curve that
     interpolates the step to `order`. None if the stages are too few for that order."""

@@ -12,10 +12,14 @@ Slope = Callable[[Array, Array], Array]
 Bounds = tuple[Array | None, Array | None]
 
 
+def total(terms: Sequence[Array]) -> Array:
+    return sum(terms[1:], terms[0])
+
+
 def combine(weights: np.ndarray | Sequence[float], terms: Sequence[Array]) -> Array:
     """A weighted sum. Written out, it fuses into one loop and is never rounded to TF32."""
     used = [float(weight) * term for weight, term in zip(weights, terms) if weight != 0]
-    return sum(used[1:], used[0]) if used else jnp.zeros_like(terms[0])
+    return total(used) if used else jnp.zeros_like(terms[0])
 
 
 def stage_slopes(

@@ -1,0 +1,63 @@
+"""A solve inside `shard_map`, where each device takes its own number of steps.
+
+`shard_map` tracks which values vary between devices, and sums a replicated value's gradient at the
+place where it first meets a varying one. Inside a step loop that sum would wait for devices that
+have already finished. So all inputs are made varying before the solve, and the solve itself is
+hidden from the tracking.
+"""
+
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive
+from jax.interpreters import ad, batching, mlir
+
+Axes = frozenset[Any]
+
+retype_p = Primitive("neuralode_retype")
+
+
+def varying_axes(tree: Any) -> Axes:
+    return frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves(tree)))
+
+
+def retype(tree: Any, axes: Axes) -> Any:
+    """The same values, declared to vary along just `axes`. Unlike a cast, it never communicates."""
+    return jax.tree.map(lambda x: x if varying_axes(x) == axes else retype_p.bind(x, axes=axes), tree)
+
+
+def untracked(tree: Any, axes: Axes) -> Any:
+    """Values that count as varying along `axes` to their gradients, and as fixed to their users."""
+
+    def varied(x: Any) -> Any:
+        missing = tuple(axes - varying_axes(x))
+        return jax.lax.pcast(x, missing, to="varying") if missing else x
+
+    return retype(jax.tree.map(varied, tree), frozenset())
+
+
+def without_casts(value: Any) -> Any:
+    """A jaxpr, or an equation's parameter, with each cast to varying made a plain `retype`."""
+    if type(value) is tuple:
+        return tuple(map(without_casts, value))
+    if isinstance(value, Jaxpr):
+        return value.replace(eqns=[_without_cast(equation) for equation in value.eqns])
+    if isinstance(value, ClosedJaxpr):
+        return value.replace(jaxpr=without_casts(value.jaxpr))
+    return value
+
+
+def _without_cast(equation: Any) -> Any:
+    if equation.primitive.name == "pvary":
+        axes = equation.outvars[0].aval.manual_axis_type.varying
+        return equation.replace(primitive=retype_p, params={"axes": axes})
+    return equation.replace(params={k: without_casts(v) for k, v in equation.params.items()})
+
+
+retype_p.def_impl(lambda x, axes: x)
+retype_p.def_abstract_eval(
+    lambda x, axes: x.update(manual_axis_type=x.manual_axis_type.update(varying=axes))
+)
+mlir.register_lowering(retype_p, lambda context, x, axes: [x])
+ad.deflinear2(retype_p, lambda bar, x, axes: [retype(bar, x.aval.manual_axis_type.varying)])
+batching.defvectorized(retype_p)
