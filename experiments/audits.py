@@ -13,6 +13,7 @@ from neuralode.auditing import reference_gradient, relative_error
 from neuralode.auditing.calling import MONITOR
 from neuralode.auditing.leaves import named_leaves, norm
 from neuralode.training.checkpoint import Position
+from neuralode.training.compiling import jit_for_one_use
 from neuralode.training.objective import Objective
 from neuralode.training.optimisers import FULL_BATCH
 from neuralode.training.settings import LoopSettings
@@ -55,7 +56,7 @@ class Auditor:
     def count_work(self, params: PyTree, options: Mapping[str, Any]) -> dict[str, float]:
         """Steps and field evaluations of one gradient, as means over the examples."""
         counters = np.zeros(2, np.uint32), np.int32(0)
-        differentiate = eqx.filter_jit(eqx.filter_value_and_grad(self._loss))
+        differentiate = jit_for_one_use(eqx.filter_value_and_grad(self._loss))
         with MONITOR.listening() as passes:
             jax.block_until_ready(
                 differentiate(

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import jax.numpy as jnp
 from jaxtyping import Array
 
 Named = Mapping[str, Array]
@@ -28,6 +29,5 @@ def sir(t: Array, y: Array, p: Named) -> list[Array]:
     return [-infections, infections - p["gamma"] * infected]
 
 
-def van_der_pol(t: Array, y: Array, p: Named) -> list[Array]:
-    x, velocity = y
-    return [velocity, p["mu"] * (1 - x**2) * velocity - x]
+def driven_decay(t: Array, y: Array, p: Named) -> Array:
+    return p["drive"] * jnp.sin(5 * t) - p["decay"] * y

@@ -12,11 +12,10 @@ from typing import Any
 from experiments.config import named_files
 from experiments.schema import Config
 from neuralode.training.differences import first_difference
-from neuralode.training.files import atomic_write
+from neuralode.training.files import CHECKPOINT_FILE, atomic_write
 from neuralode.training.validation import SettingsError
 
 FORMAT_VERSION = 1
-CHECKPOINT = "checkpoint.npz"
 _PACKAGES = {"neuralode", "jax", "jaxlib", "equinox", "diffrax", "optax", "numpy", "pandas"}
 
 
@@ -78,7 +77,7 @@ def _conflict(folder: Path, identity: dict[str, Any]) -> str | None:
         return "has a run.json that is damaged or is not ours"
     if version != FORMAT_VERSION:
         return f"holds a run in format version {version}, and this is version {FORMAT_VERSION}"
-    started = any(folder.glob(f"*/{CHECKPOINT}")) or (folder / "summary.json").exists()
+    started = any(folder.glob(f"*/{CHECKPOINT_FILE}")) or (folder / "summary.json").exists()
     difference = first_difference(before, identity) if started else None
     return difference and f"holds another run ({difference})"
 

@@ -9,20 +9,25 @@ import jax
 import numpy as np
 
 from experiments.audits import Auditor
-from experiments.folder import CHECKPOINT, FORMAT_VERSION, check_folder, claim_folder, write_json
+from experiments.folder import FORMAT_VERSION, check_folder, claim_folder, write_json
 from experiments.metrics import curve_figures, metrics_writer, save_figure
+from experiments.report import write_report
 from experiments.schema import Config
 from experiments.tasks import Task, make_task
 from neuralode.reporting import failure_reason
+from neuralode.training.checkpoint import History
+from neuralode.training.files import CHECKPOINT_FILE, MODEL_FILE
 from neuralode.training.loop import Trained, train
 from neuralode.training.optimisers import FULL_BATCH
 from neuralode.training.parallel import is_leader
-from neuralode.training.saving import MODEL_FILE
 from neuralode.training.settings import solve_options
+from neuralode.training.storage import StorageError
 from neuralode.training.validation import SettingsError
 
+WRONG_GRADIENT = 0.5  # the relative error at which the table says so
 
-def run(config: Config, out_dir: str | Path, *, plots: bool = True) -> dict[str, Any]:
+
+def run(config: Config, out_dir: str | Path) -> dict[str, Any]:
     """Runs or resumes `config` in `out_dir`, and returns what `summary.json` holds.
 
     Under `jax.distributed` every process calls this, and only process 0 writes and gets results.
@@ -41,17 +46,7 @@ def run(config: Config, out_dir: str | Path, *, plots: bool = True) -> dict[str,
     results: dict[str, Trained] = {}
     with jax.enable_x64(wide):
         for method in config.methods:
-            with metrics_writer(folder / method, config.tensorboard and is_leader()) as on_save:
-                results[method] = trained = train(
-                    task.objective,
-                    settings,
-                    solve_options(tolerances, config.solver.name, method),
-                    seed=config.seed,
-                    checkpoint=folder / method / CHECKPOINT,
-                    label=method,
-                    probe=auditor,
-                    on_save=on_save,
-                )
+            results[method] = trained = _train(folder / method, config, task, auditor)
             if is_leader():
                 summary["methods"][method] = _finish(
                     folder / method, config, task, trained, auditor
@@ -62,9 +57,33 @@ def run(config: Config, out_dir: str | Path, *, plots: bool = True) -> dict[str,
         summary["untrained"] = _evaluate(task, task.objective.params, options)
         summary["settings"] = settings.model_dump(mode="json") | tolerances.model_dump(mode="json")
         write_json(folder / "summary.json", summary)
-        if plots:
-            _draw(folder, task, results, summary)
+        _draw(folder, task, results, summary)
+    write_report(folder)
     return json.loads((folder / "summary.json").read_bytes())
+
+
+def _train(folder: Path, config: Config, task: Task, auditor: Auditor) -> Trained:
+    """Trains with the method that `folder` is named after."""
+    method, (settings, tolerances) = folder.name, task.settings(config)
+    options = solve_options(tolerances, config.solver.name, method)
+    with metrics_writer(folder, config.tensorboard and is_leader()) as on_save:
+        try:
+            return train(
+                task.objective,
+                settings,
+                options,
+                seed=config.seed,
+                checkpoint=folder / CHECKPOINT_FILE,
+                label=method,
+                probe=auditor,
+                on_save=on_save,
+            )
+        except (SettingsError, StorageError):
+            raise
+        except (RuntimeError, ValueError, MemoryError) as error:  # it cannot compile, or fit
+            if len(config.methods) == 1 and isinstance(error, ValueError):
+                raise
+            return Trained(None, History(), options, failure=f"to run: {failure_reason(error)}")
 
 
 def _finish(
@@ -73,8 +92,11 @@ def _finish(
     """Saves the model and measures it, unless that was done before."""
     history, result = trained.history, folder / "result.json"
     if result.exists() and (folder / MODEL_FILE).exists() and not trained.steps_now:
-        return json.loads(result.read_bytes())
-    task.save(trained, folder / MODEL_FILE)
+        earlier = json.loads(result.read_bytes())
+        if not (earlier["failure"] or trained.failure):
+            return earlier
+    if trained.params is not None:
+        task.save(trained, folder / MODEL_FILE)
     errors = [found["gradient_error"] for found in history.probes.values()]
     row = {
         "steps": len(history.loss),
@@ -93,8 +115,12 @@ def _finish(
         row |= {"failure": None} | _evaluate(task, trained.params, trained.options)
     if auditor.steps and not row["failure"]:
         row |= auditor.count_work(trained.params, trained.options)
-    unconverged = task.settings(config)[0].optimiser in FULL_BATCH and not trained.converged
-    row["status"] = "failed" if row["failure"] else "not converged" if unconverged else "ok"
+    verdicts = {
+        "failed": row["failure"],
+        "wrong gradient": any(error > WRONG_GRADIENT for error in errors),
+        "not converged": task.settings(config)[0].optimiser in FULL_BATCH and not trained.converged,
+    }
+    row["status"] = next((name for name, holds in verdicts.items() if holds), "ok")
     write_json(result, row)
     return row
 
@@ -108,7 +134,7 @@ def _evaluate(task: Task, params: Any, options: dict[str, Any]) -> dict[str, Any
 
 
 def _draw(folder: Path, task: Task, results: dict[str, Trained], summary: dict[str, Any]) -> None:
-    figures = curve_figures({method: trained.history for method, trained in results.items()})
+    figures = curve_figures({f"{m} (failed)" if t.failure else m: t.history for m, t in results.items()})
     finished = {m: t.params for m, t in results.items() if not summary["methods"][m]["failure"]}
     if finished:
         figures |= task.figures(finished)

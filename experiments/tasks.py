@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import equinox as eqx
 import jax
 from jaxtyping import PyTree
 
 from experiments.schema import Config
 from experiments.sources import load_data
+from neuralode.training.compiling import jit_for_one_use
 from neuralode.training.importing import import_named
 from neuralode.training.loop import Trained
 from neuralode.training.objective import Objective
@@ -36,7 +36,7 @@ class Task:
 
     def evaluate(self, params: PyTree, options: Mapping[str, Any]) -> dict[str, Any]:
         """JSON for the summary, with at least `train_loss` and `test_loss`."""
-        mean_loss = eqx.filter_jit(self.objective.mean_loss)
+        mean_loss = jit_for_one_use(self.objective.mean_loss)
         batches = {"train_loss": self.objective.stages[-1].batches(0), "test_loss": self.test}
         key = jax.random.key(0)
         return {

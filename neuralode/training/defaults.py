@@ -15,6 +15,8 @@ from neuralode.training.windows import segments
 SMALL_MODEL = 50  # parameters; above this, Adam
 LEAST_SQUARES_UNKNOWNS = 300  # parameters and starting states; above this, L-BFGS
 BATCH_SIZE = 64
+# In segments. Over many more, a slight change of frequency swamps the rest of the gradient.
+LONGEST_WHOLE_SERIES = 100
 MAX_FULL_BATCH_PADDING = 20_000_000  # rows
 
 
@@ -29,6 +31,7 @@ def settle(settings: FitSettings, data: Dataset, states: States, field_size: int
         segment = max(3, 2 * pace(data)[1]) if all_observed else 0
     if segment >= data.lengths.max() - 1:
         segment = 0
+    very_long = data.lengths.max() > LONGEST_WHOLE_SERIES * segment
     joins = len(segments(data, segment).series) - len(data) if segment else 0
     unknowns = field_size + len(data) * len(states.learned) + joins * len(states.names)
     too_ragged = len(data) * data.lengths.max() > 10 * len(data.row_ts) + MAX_FULL_BATCH_PADDING
@@ -50,11 +53,13 @@ def settle(settings: FitSettings, data: Dataset, states: States, field_size: int
     )
     chosen: dict[str, Any] = {
         "grow_horizon": not small,
+        "shooting_share": 1.0 if not small and very_long else 0.5,
         "loss": "scaled" if settings.neural else "raw",
     }
-    if full_batch:  # these compare losses, which the solver's error must not blur
-        chosen["rtol"] = 1e-8 if precision == "float64" else 1e-5
-        chosen["atol"] = (settings.rtol or chosen["rtol"]) / 100
+    # The solver's error must be small beside a good fit's residuals. Full-batch optimisers also
+    # compare losses, which it must not blur.
+    chosen["rtol"] = 1e-4 if not full_batch else 1e-8 if precision == "float64" else 1e-5
+    chosen["atol"] = (settings.rtol or chosen["rtol"]) / 100
     chosen = {name: value for name, value in chosen.items() if getattr(settings, name) is None}
     batch_size = None if full_batch else settings.batch_size or BATCH_SIZE
     return settings.model_copy(

@@ -7,6 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+CHECKPOINT_FILE = "checkpoint.npz"
+MODEL_FILE = "model.npz"
+
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from neuralode.data import Dataset
+from neuralode.training.files import CHECKPOINT_FILE
 from neuralode.training.loop import train
 from neuralode.training.optimisers import FULL_BATCH
 from neuralode.training.problem import Problem
@@ -53,13 +54,14 @@ def fit(
     """
     problem = Problem(data, field, validate(FitSettings, settings), test)
     chosen = problem.settings
+    path = None if checkpoint is None else Path(checkpoint).expanduser()
     with problem.precision():
         trained = train(
             problem.objective(),
             chosen,
             solve_options(chosen, chosen.solver, chosen.gradient),
             seed=chosen.seed,
-            checkpoint=None if checkpoint is None else Path(checkpoint).expanduser(),
+            checkpoint=path / CHECKPOINT_FILE if path and path.is_dir() else path,
             label="fit" if progress else None,
         )
     result = Fit(problem, trained.params, trained.history.loss)

@@ -38,10 +38,10 @@ class Trained(NamedTuple):
     params: PyTree
     history: History
     options: dict[str, Any]  # for `solve`, as last used
-    devices: int
-    steps_now: int  # taken in this call, as opposed to restored
-    converged: bool
-    failure: str | None
+    devices: int = 1
+    steps_now: int = 0  # taken in this call, as opposed to restored
+    converged: bool = False
+    failure: str | None = None
 
 
 def train(
@@ -76,9 +76,8 @@ def train(
     if checkpoint and checkpoint.exists():
         position, history = load_checkpoint(checkpoint, identity, position)
     position = _with_python_counters(from_leader(position))
-    devices = Devices(min(position.devices, jax.device_count()))
-    if jax.process_count() > 1:
-        devices = Devices(jax.device_count())
+    # As many devices as before, where they exist, because their number changes the rounding.
+    devices = Devices(count_devices(min(position.devices, jax.device_count()), 0, 0))
     position = position._replace(state=devices.replicate(position.state))
     stepper = Stepper(objective, optimiser, options, devices, history)
     budgets = _stage_budgets(objective, settings.steps)
@@ -133,8 +132,8 @@ def _advance(
     """Takes one step. On failure, gives the reason and stays put."""
     batch = stepper.objective.stages[position.stage].batches(position.step)
     outcome = stepper(position, batch, schedule_factor(settings, position.step))
-    if not outcome.solved and stepper.outgrew_limit(position, batch):
-        return position._replace(step_limit=2 * position.step_limit), None
+    if not outcome.solved and (limit := stepper.larger_limit(position, batch)):
+        return position._replace(step_limit=limit), None
     if outcome.verdict == Verdict.FAILED:
         return position, f"at step {position.step}: {stepper.explain_failure(position, batch)}"
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from neuralode.training.compiling import fresh
 from neuralode.training.importing import import_named, path_of
-from neuralode.training.scaling import fresh
 from neuralode.training.settings import ModelSettings
 from neuralode.training.validation import SettingsError, find_name
 
@@ -78,13 +78,18 @@ class Mechanism:
         return rate
 
     def sample(
-        self, t: float, y: np.ndarray, measured: Mapping[str, Any], states: tuple[str, ...]
+        self,
+        params: PyTree,
+        t: float,
+        y: np.ndarray,
+        measured: Mapping[str, Any],
+        states: tuple[str, ...],
     ) -> np.ndarray:
         """Calls the field once, so that a mistake in it is reported before training."""
         if twice := [n for n in self.guesses if n in self.constants or n in measured]:
             raise SettingsError(f"{twice[0]!r} is in params, and also a constant or a column")
         try:
-            rate = jax.jit(lambda p, t, y: self.bind(p)(t, y, measured))(self.first_params(), t, y)
+            rate = jax.jit(lambda p, t, y: self.bind(p)(t, y, measured))(params, t, y)
         except SettingsError:
             raise
         except Exception as error:
@@ -101,6 +106,8 @@ class Mechanism:
 
 
 def _construct(cls: Any, arguments: Mapping[str, Any], seed: int) -> Any:
+    if not issubclass(cls, eqx.Module):  # a saved model names its class, and must not run others
+        raise SettingsError(f"a field's class must be an equinox.Module, and {cls.__name__} is not")
     needs_key = "key" in inspect.signature(cls).parameters
     try:
         return cls(**({"key": jax.random.key(seed)} if needs_key else {}) | dict(arguments))

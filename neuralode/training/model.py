@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,8 +11,9 @@ from jaxtyping import Array, PyTree
 
 import neuralode
 from neuralode.data import Dataset
+from neuralode.training.compiling import fresh, jit_for_one_use
 from neuralode.training.mechanism import Mechanism
-from neuralode.training.scaling import Scale, Scaling, fresh, pace, standard_scale
+from neuralode.training.scaling import Scale, Scaling, pace, standard_scale
 from neuralode.training.settings import ModelSettings
 from neuralode.training.states import States
 from neuralode.training.validation import SettingsError
@@ -58,7 +58,7 @@ class Model:
                 key=jax.random.key(seed),
             )
 
-        return eqx.filter_jit(build)()
+        return jit_for_one_use(build)()
 
     def rate(self, params: PyTree) -> Callable[[Array, Array, Array, Array], Array]:
         """`f(t, z, inputs, covariates)`: the rate of the scaled state `z`, per unit of time."""

@@ -12,11 +12,12 @@ from jaxtyping import Array, PyTree
 import neuralode
 from neuralode.data import Dataset
 from neuralode.training import split
+from neuralode.training.compiling import fresh
 from neuralode.training.defaults import settle
 from neuralode.training.mechanism import Mechanism
 from neuralode.training.model import Drive, Model, choose_scaling
 from neuralode.training.objective import Objective, Stage, minibatches, take
-from neuralode.training.scaling import Scaling, fresh
+from neuralode.training.scaling import Scaling
 from neuralode.training.settings import FitSettings
 from neuralode.training.states import States
 from neuralode.training.storage import digest
@@ -24,6 +25,7 @@ from neuralode.training.validation import SettingsError
 from neuralode.training.windows import Windows, beginnings, padded_width, segments
 
 HORIZON_STAGES = 10
+MAX_SEGMENTS_A_SERIES = 16  # in a batch
 
 
 class Example(NamedTuple):
@@ -63,7 +65,11 @@ class Problem:
         bare = field is None or self.own_network is not None
         if bare and (settings.neural is False or settings.params or settings.constants):
             raise SettingsError("params, constants and neural=False need a field of your own")
-        settings = settings.model_copy(update={"neural": bare or bool(settings.neural)})
+        hidden = settings.hidden
+        if hidden is None:  # one state alone can only rise or only fall
+            hidden = int(field is None and len(settings.states or data.names) == 1)
+        neural = bare or bool(settings.neural)
+        settings = settings.model_copy(update={"neural": neural, "hidden": hidden})
         mechanism = None if bare else Mechanism(field, settings, settings.seed)
         field_size = sum(map(np.size, jax.tree.leaves(mechanism and mechanism.first_params())))
         states = States.describe(data, settings)
@@ -99,8 +105,29 @@ class Problem:
         )
 
     def objective(self) -> Objective:
-        identity = self._identity()
-        return Objective(self.first_params(), self._residuals, self._stages(), True, identity)
+        data, params = self.fitted, self.first_params()
+        identity = {
+            "settings": self.settings.model_dump(mode="json", exclude={"arguments"}),
+            "data": digest(
+                (data.row_ts, data.row_ys, data.row_inputs, data.covariates, data.lengths)
+            ),
+            "field": " ".join(f"{rate:.4g}" for rate in self.field_sample(params)),
+            "network": digest(self.own_network),
+        }
+        return Objective(params, self._residuals, self._stages(), True, identity)
+
+    def field_sample(self, params: PyTree) -> np.ndarray:
+        """The user's field at an arbitrary point, by which an edit to its code is noticed."""
+        model, aside = self.model, 0.37
+        if model.mechanism is None:
+            return np.zeros(0)
+        scaling, t = model.scaling, self.fitted.row_ts[0] + aside
+        y = scaling.state.undo(
+            self.guesses[0] + aside * np.sqrt(1 + np.arange(self.guesses.shape[1]))
+        )
+        measured = model.measured(scaling.inputs.undo(aside), scaling.covariates.undo(aside))
+        with self.precision():
+            return model.mechanism.sample(params["mechanism"], t, y, measured, model.states.names)
 
     def _residuals(self, params: PyTree, example: Example, key: Array, **options: Any) -> Array:
         learned, observed = fresh(self.model.states.learned), fresh(self.model.states.observed)
@@ -118,7 +145,7 @@ class Problem:
         """Multiple shooting, then a growing horizon, then the whole series; each if wanted."""
         settings, data = self.settings, self.fitted
         stages, left = [], 1.0
-        if settings.segment:
+        if settings.segment and settings.shooting_share:
             begin = np.where(self._continues, np.cumsum(self._continues) - 1, -1)
             joins = np.stack([begin, np.roll(begin, -1)], axis=1)
             stages.append(Stage(self._batches(self._segments, joins), settings.shooting_share))
@@ -141,7 +168,7 @@ class Problem:
         emphasis = unit / np.sqrt(np.mean(unit**2)) if self.settings.loss == "raw" else 1.0
         weight = emphasis * np.sqrt(len(windows.series) / count)  # makes the loss a mean square
         if size and joins is not None:  # as many rows a step as a batch of whole series has
-            size *= -(-len(windows.series) // len(data))
+            size *= min(-(-len(windows.series) // len(data)), MAX_SEGMENTS_A_SERIES)
         positions = minibatches(np.arange(len(windows.series)), size, self.settings.seed)
 
         def gather(step: int) -> Example:
@@ -172,20 +199,6 @@ class Problem:
             measured = np.flatnonzero(~np.isnan(column))
             joins[:, state] = np.interp(rows, measured, column[measured])
         return scale.apply(joins)
-
-    def _identity(self) -> dict[str, Any]:
-        data, model = self.fitted, self.model
-        # The field is known by its value at an arbitrary point, since its code may be edited.
-        rates: Any = []
-        if model.mechanism:
-            y = model.scaling.state.undo(self.guesses[0] + 0.37)
-            measured = model.measured(*(s.undo(0.37) for s in model.scaling[1:3]))
-            rates = model.mechanism.sample(data.row_ts[0] + 0.37, y, measured, model.states.names)
-        return {
-            "settings": self.settings.model_dump(mode="json", exclude={"arguments"}),
-            "data": digest((data.row_ts, data.row_ys, data.row_inputs, data.covariates)),
-            "field": " ".join(f"{rate:.4g}" for rate in rates),
-        }
 
 
 def _check_data(data: Dataset, test: Dataset | None, settings: FitSettings) -> None:

@@ -14,9 +14,9 @@ from numpy.typing import ArrayLike
 
 from neuralode.data import Dataset
 from neuralode.training import saving, simulation, split
+from neuralode.training.compiling import fresh
 from neuralode.training.defaults import SMALL_MODEL
 from neuralode.training.problem import Problem
-from neuralode.training.scaling import fresh
 from neuralode.training.scores import Score, score_rows
 from neuralode.training.storage import pack
 from neuralode.training.validation import SettingsError, find_name
@@ -74,7 +74,7 @@ class Fit:
                 for names in (model.input_names, model.covariate_names)
             )
             z = model.scaling.state.apply(jnp.asarray(y))
-            rate = model.rate(jax.tree.map(_fresh_array, self.params))(t, z, inputs, covariates)
+            rate = model.rate(jax.tree.map(fresh, self.params))(t, z, inputs, covariates)
             return rate * fresh(model.scaling.state.unit)
 
         return field
@@ -196,10 +196,6 @@ class Fit:
     def _at_rows(self, data: Dataset, z0: np.ndarray) -> np.ndarray:
         states = simulation.at_rows(self.problem, self.params, data, z0)
         return states[:, self.problem.model.states.observed]
-
-
-def _fresh_array(leaf: Any) -> Any:
-    return fresh(leaf) if isinstance(leaf, np.ndarray) else leaf
 
 
 def load(path: str | os.PathLike[str], like: Any = None) -> Any:

@@ -1,5 +1,6 @@
 """The file format of a trained model."""
 
+import contextlib
 import dataclasses
 import json
 from pathlib import Path
@@ -10,6 +11,8 @@ import pandas as pd
 from jaxtyping import PyTree
 
 from neuralode.data import Dataset
+from neuralode.training.files import MODEL_FILE
+from neuralode.training.importing import import_named
 from neuralode.training.problem import Problem
 from neuralode.training.scaling import Scale, Scaling
 from neuralode.training.settings import FitSettings
@@ -21,9 +24,7 @@ from neuralode.training.storage import (
     unpack,
     write_archive,
 )
-from neuralode.training.validation import validate
-
-MODEL_FILE = "model.npz"
+from neuralode.training.validation import SettingsError, validate
 
 
 def save_fit(path: Path, problem: Problem, params: PyTree, losses: np.ndarray) -> None:
@@ -34,6 +35,7 @@ def save_fit(path: Path, problem: Problem, params: PyTree, losses: np.ndarray) -
         "field": mechanism and mechanism.path,
     }
     arrays = {"losses": losses, **pack("params", params), **pack("scaling", problem.model.scaling)}
+    arrays["field_sample"] = problem.field_sample(params)
     for name, data in [("data", problem.data), ("test", problem.test)]:
         if data is not None:
             values = {field.name: getattr(data, field.name) for field in dataclasses.fields(data)}
@@ -66,10 +68,15 @@ def restore_params(arrays: Arrays, like: PyTree) -> PyTree:
 def restore_fit(
     header: dict[str, Any], arrays: Arrays, like: Any
 ) -> tuple[Problem, PyTree, np.ndarray]:
-    field = header["field"] if like is None else like
+    field = like
+    if like is None and header["field"]:
+        with contextlib.suppress(SettingsError):
+            import_named(header["field"])
+            field = header["field"]
     if header["own_field"] and field is None:
         raise StorageError(
-            "this model's field cannot be imported; pass it as load(path, like=field)"
+            f"cannot import this model's field ({header['field'] or 'it has no import path'}); "
+            "pass it as load(path, like=field)"
         )
     settings = validate(FitSettings, header["settings"])
     if not isinstance(field, str | type):
@@ -84,7 +91,14 @@ def restore_fit(
         test = _dataset("test", header, arrays)
     problem = Problem(data, field, settings, test, scaling)
     with problem.precision():
-        return problem, unpack("params", arrays, problem.first_params()), arrays["losses"]
+        params = unpack("params", arrays, problem.first_params())
+    then, now = arrays["field_sample"], problem.field_sample(params)
+    if then.shape != now.shape or not np.allclose(now, then, 1e-3, 0, equal_nan=True):
+        raise StorageError(
+            "the field is not the one that this model was fitted with; restore its code, or pass "
+            "the original as load(path, like=field)"
+        )
+    return problem, params, arrays["losses"]
 
 
 def _dataset(name: str, header: dict[str, Any], arrays: Arrays) -> Dataset:

@@ -5,18 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neuralode.data import Dataset
+from neuralode.training.compiling import fresh
 from neuralode.training.split import series_of_rows
 
 ROWS_SAMPLED = 50_000
-
-
-def fresh(constant: np.ndarray) -> np.ndarray:
-    """A copy to use in traced code.
-
-    JAX remembers the dtype that it gave a NumPy array, even after x64 is switched, as it is for
-    the audit of a float32 run.
-    """
-    return np.array(constant)
 
 
 class Scale(NamedTuple):

@@ -51,7 +51,7 @@ class ModelSettings(Section):
     time_scale: Positive | None = None
 
     states: Names | None = None
-    hidden: Annotated[Integer, Field(ge=0, le=MAX_HIDDEN)] = 0
+    hidden: Annotated[Integer, Field(ge=0, le=MAX_HIDDEN)] | None = None
     initial: dict[str, Number | str] = Field(default_factory=dict)
     learn_initial: bool | Names | None = None
     start: Number | datetime.datetime | None = None
@@ -95,7 +95,7 @@ class TrainSettings(LoopSettings):
 
     batch_size: Annotated[Integer, Field(ge=1)] | None = None
     segment: Annotated[Integer, Field(ge=0)] | None = None
-    shooting_share: Annotated[Number, Field(gt=0, le=1)] = 0.5
+    shooting_share: Annotated[Number, Field(gt=0, le=1)] | None = None
     grow_horizon: bool | None = None
     loss: Annotated[Literal["scaled", "raw"], AnyCase] | None = None
 

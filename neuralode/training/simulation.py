@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Array, PyTree
@@ -12,6 +11,7 @@ import neuralode
 from neuralode.data import Dataset
 from neuralode.solution import SolveError
 from neuralode.training import split
+from neuralode.training.compiling import jit_for_one_use
 from neuralode.training.model import Drive, Model
 from neuralode.training.objective import take
 from neuralode.training.problem import Problem
@@ -77,7 +77,7 @@ def _solve(problem: Problem, params: PyTree, z0: Any, ts: Any, drive: Drive) -> 
     return problem.model.scaling.state.undo(zs)
 
 
-@eqx.filter_jit
+@jit_for_one_use
 def _solve_batch(
     model: Model, params: PyTree, z0: Any, ts: Any, drive: Drive, options: Any
 ) -> Array:

@@ -19,7 +19,7 @@ class States:
 
     @classmethod
     def describe(cls, data: Dataset, settings: ModelSettings) -> "States":
-        hidden = [f"hidden{number + 1}" for number in range(settings.hidden)]
+        hidden = [f"hidden{number + 1}" for number in range(settings.hidden or 0)]
         names = (*(settings.states or data.names), *hidden)
         if len(set(names)) < len(names):
             raise SettingsError(f"the states {list(names)} must have different names")

@@ -12,8 +12,10 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
-import neuralode
+from neuralode.reporting import failure_reason
+from neuralode.solution import Work
 from neuralode.training.checkpoint import History, Position
+from neuralode.training.compiling import fresh, jit_for_one_use
 from neuralode.training.objective import Objective, batch_length
 from neuralode.training.optimisers import Evaluation, LeastSquares, Optimiser, State, Verdict
 from neuralode.training.parallel import Devices
@@ -21,7 +23,7 @@ from neuralode.training.validation import SettingsError
 
 MAX_LEAST_SQUARES_PARAMETERS = 5000
 MAX_JACOBIAN_ENTRIES = 500_000_000
-FIRST_STEP_LIMIT = 32
+FIRST_STEP_LIMIT = 64
 LAST_STEP_LIMIT = 65_536
 
 
@@ -53,7 +55,12 @@ class Stepper:
         self._frozen = eqx.filter(objective.params, eqx.is_inexact_array, inverse=True)
         self._programs: dict[tuple[Any, ...], jax.stages.Compiled] = {}
         unlimited = {**options, "gradient": "adjoint", "max_steps": LAST_STEP_LIMIT, "throw": False}
-        self._unlimited_loss = jax.jit(functools.partial(self._mean_loss, **unlimited))
+        self._passes: list[Work] = []
+        self._unlimited_loss = jit_for_one_use(
+            functools.partial(
+                self._mean_loss, **unlimited, monitor=lambda w: self._passes.append(w)
+            )
+        )
         # Backprop pays for every step that `max_steps` allows, so its limit starts low and grows.
         self._fits_limit = options.get("gradient") == "backprop" and "max_steps" not in options
 
@@ -88,32 +95,39 @@ class Stepper:
             state = state._replace(trial=state.params)
         position = position._replace(state=state)
         outcome = self(position, batch, 0.0)
-        if not outcome.solved and self.outgrew_limit(position, batch):
-            return self.gradient(position._replace(step_limit=2 * position.step_limit), batch)
+        if not outcome.solved and (limit := self.larger_limit(position, batch)):
+            return self.gradient(position._replace(step_limit=limit), batch)
         return jax.device_get(outcome.gradient)
 
-    def outgrew_limit(self, position: Position, batch: PyTree) -> bool:
-        """Whether a failed evaluation succeeds without the step limit that was fitted for it."""
+    def larger_limit(self, position: Position, batch: PyTree) -> int | None:
+        """A step limit to try next, if the fitted one is all that made an evaluation fail."""
         if not self._fits_limit or position.step_limit >= LAST_STEP_LIMIT:
-            return False
+            return None
+        self._passes.clear()
         point = _point(jax.device_get(position.state))
-        key = step_key(position.key, position.step)
-        return bool(np.isfinite(self._unlimited_loss(point, batch, key)))
+        loss = float(self._unlimited_loss(point, batch, step_key(position.key, position.step)))
+        jax.effects_barrier()
+        if not np.isfinite(loss):
+            return None
+        usual = max(((w.steps + w.rejected) // w.samples for w in self._passes), default=0)
+        return max(2 * position.step_limit, usual * 3 // 2)
 
     def explain_failure(self, position: Position, batch: PyTree) -> str:
         """Repeats a failed evaluation with the solver's errors on, to learn the cause."""
         options = self.options(position)
         key = step_key(position.key, position.step)
 
-        def loss(params: PyTree) -> Array:
-            return self._mean_loss(params, batch, key, **options, throw=True)
+        def loss(params: PyTree) -> tuple[Array, Array]:
+            value = self._mean_loss(params, jax.tree.map(fresh, batch), key, **options, throw=True)
+            return value, value
 
         differentiate = jax.jacfwd if isinstance(self.optimiser, LeastSquares) else jax.grad
+        with_gradient = differentiate(loss, has_aux=True)
         point = _point(jax.device_get(position.state))
         try:
-            jax.block_until_ready(jax.jit(lambda at: (loss(at), differentiate(loss)(at)))(point))
+            jax.block_until_ready(jit_for_one_use(with_gradient)(point))
         except (RuntimeError, ValueError) as error:  # JAX wraps a callback's error in either
-            return neuralode.failure_reason(error)
+            return failure_reason(error)
         return "the loss or its gradient is not finite; try a lower learning_rate"
 
     def _mean_loss(self, params: PyTree, batch: PyTree, key: Array, **options: Any) -> Array:
