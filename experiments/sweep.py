@@ -1,0 +1,130 @@
+"""The command line: `python -m experiments.sweep CONFIG key=a,b [key=value ...] [--out DIR]`."""
+
+import argparse
+import itertools
+import json
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from experiments import train
+from experiments.config import find_config, load_config
+from experiments.folder import check_folder, write_json
+from experiments.schema import Config
+from experiments.sweep_grid import Grid, Point, parse_value
+from neuralode.training.validation import SettingsError
+
+INTERRUPTED = 130
+RECORD = "sweep.json"
+OUTPUTS = ("runs.csv", "summary.csv", "sweep.png", "report.html")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0, or 1 if every run failed, 2 for bad input and 130 after Ctrl-C."""
+    parser = argparse.ArgumentParser(
+        prog="python -m experiments.sweep",
+        description="Run a config for every combination of values, and compare them over seeds.",
+        epilog="The same command resumes, and one with more values runs only the new ones.",
+    )
+    add = parser.add_argument
+    add("config", metavar="CONFIG", help="a TOML file, or the name of a bundled config")
+    add("keys", nargs="*", metavar="key=a,b", help="such as solver.rtol=1e-3,1e-5 or seed=0..4")
+    add("--out", type=Path, metavar="DIR", help="the folder (default: runs/CONFIG-sweep)")
+    args = parser.parse_intermixed_args(argv)
+    try:
+        return int(all(row["failure"] for row in sweep(args.config, args.keys, args.out)))
+    except KeyboardInterrupt:
+        print("the same command resumes the sweep", file=sys.stderr)
+        return INTERRUPTED
+    except (ValueError, OSError) as error:
+        print("error:", *str(error).splitlines(), file=sys.stderr)
+        return 2
+
+
+def sweep(config: str | Path, keys: Sequence[str], out: Path | None = None) -> list[dict[str, Any]]:
+    """Runs what is not yet done, writes the tables and the plot, and returns a row for each
+    run and gradient method."""
+    grid = Grid.parse(keys)
+    plan = [(point, _load(config, point)) for point in grid.points()]
+    folder = _default_folder(config, plan) if out is None else Path(out).expanduser()
+    _check(folder, plan)
+    write_json(folder / RECORD, {"config": str(config), "keys": grid.axes})
+    if "train.devices" in grid.swept:  # JAX reads this once, as the first run starts
+        most = max(settings.train.devices or 1 for _, settings in plan)
+        os.environ.setdefault("JAX_NUM_CPU_DEVICES", str(most))
+
+    rows = []
+    for number, (point, settings) in enumerate(plan, 1):
+        run_folder = folder / "runs" / point.folder_name
+        done = (run_folder / "report.html").exists()
+        print(f"[{number}/{len(plan)}] {point.folder_name}{': done before' * done}", flush=True)
+        failure = None if done else _run(config, point, run_folder)
+        if failure is None:
+            methods = json.loads((run_folder / "summary.json").read_bytes())["methods"]
+        else:
+            methods = {method: {"failure": failure} for method in settings.methods}
+        labels = {key: point.values[key] for key in grid.swept} | {"run": point.folder_name}
+        rows += [result | labels | {"method": method} for method, result in methods.items()]
+
+    from experiments.sweep_results import write_results
+
+    write_results(folder, grid, rows)
+    return rows
+
+
+def _load(config: str | Path, point: Point) -> Config:
+    try:
+        return load_config(config, point.overrides)
+    except SettingsError as error:
+        for key, text in point.values.items():
+            if isinstance(parse_value(text), list) and str(error).startswith(f"{key} "):
+                raise SettingsError(f"{error}; to sweep a key, leave out the brackets") from None
+        raise
+
+
+def _check(folder: Path, plan: list[tuple[Point, Config]]) -> None:
+    """Refuses, before anything runs, a folder in which something would be overwritten."""
+    if folder.is_file():
+        raise SettingsError(f"{folder} is a file; choose another --out")
+    for name in () if (folder / RECORD).exists() else OUTPUTS:
+        if (folder / name).exists():
+            raise SettingsError(
+                f"{folder} holds {name}, which is not from a sweep; choose another --out"
+            )
+    for point, settings in plan:
+        if (run_folder := folder / "runs" / point.folder_name).exists():
+            check_folder(run_folder, settings)
+
+
+def _default_folder(config: str | Path, plan: list[tuple[Point, Config]]) -> Path:
+    name = f"{find_config(config).stem}-sweep"
+    for number in itertools.count(1):
+        folder = Path("runs", name if number == 1 else f"{name}-{number}")
+        try:
+            _check(folder, plan)
+        except SettingsError:
+            continue
+        break
+    return folder
+
+
+def _run(config: str | Path, point: Point, folder: Path) -> str | None:
+    """Runs one point exactly as `experiments.train` would. Returns why it could not, if so."""
+    try:
+        code = train.main([str(config), *point.overrides, f"--out={folder}", "--traceback"])
+    except OSError:  # a full disk would fail every later run too
+        raise
+    except Exception as error:  # a user's field or task may raise anything
+        return f"{type(error).__name__}: {error}".splitlines()[0]
+    finally:
+        if jax := sys.modules.get("jax"):
+            jax.clear_caches()  # or memory grows with every run's compiled programs
+    if code == INTERRUPTED:
+        raise KeyboardInterrupt
+    return None
+
+
+if __name__ == "__main__":
+    sys.exit(main())
