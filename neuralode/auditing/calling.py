@@ -1,5 +1,6 @@
 """Calling a user's loss with our solve options, and hearing back from its solves."""
 
+import inspect
 import logging
 import re
 import threading
@@ -7,11 +8,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
+from neuralode.choices import unknown_choice
 from neuralode.solution import SolveError, Work
+from neuralode.solver import solve
 
 Loss = Callable[..., Array]
 
@@ -33,7 +37,7 @@ def call(loss: Loss, params: PyTree, args: tuple[Any, ...], options: dict[str, A
             raise
         name = clash[2]
         if clash[1] == "unexpected":
-            raise LossError(f"{error}. Check the name; for the loss, {CONTRACT}") from None
+            raise LossError(f"the loss does not accept {name}=; {CONTRACT}") from None
         if name not in _MAY_BE_FIXED:
             raise LossError(
                 f"the loss sets {name}= itself, so it cannot be varied. Take it out of the loss "
@@ -43,6 +47,19 @@ def call(loss: Loss, params: PyTree, args: tuple[Any, ...], options: dict[str, A
     if not isinstance(value, jax.Array) or value.shape or jnp.iscomplexobj(value):
         raise LossError(f"the loss must return one real number, not {value!r:.80}")
     return value
+
+
+def check_options(loss: Loss, options: dict[str, Any]) -> None:
+    keywords = inspect.signature(solve).parameters.values()
+    known = [keyword.name for keyword in keywords if keyword.kind == keyword.KEYWORD_ONLY]
+    for name in options.keys() - {*known, *inspect.signature(loss).parameters}:
+        raise LossError(unknown_choice("option", name, [*known, "methods", "tolerance"]))
+
+
+def draws_random_numbers(loss: Loss, params: PyTree, options: dict[str, Any]) -> bool:
+    arrays, rest = eqx.partition(params, eqx.is_inexact_array)
+    program = jax.make_jaxpr(lambda arrays: call(loss, eqx.combine(arrays, rest), (), options))
+    return "random_bits" in str(program(arrays))
 
 
 @contextmanager

@@ -8,14 +8,13 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import PyTree
 
-from neuralode.auditing.calling import Loss
+from neuralode.auditing.calling import Loss, check_options, draws_random_numbers
 from neuralode.auditing.differences import Mismatch, cross_check
 from neuralode.auditing.leaves import Leaves, as_parameters, named_leaves, norm, ratio, widened
-from neuralode.auditing.measuring import draws_random_numbers, measure
-from neuralode.auditing.reference import RTOL, Reference
+from neuralode.auditing.measuring import measure
+from neuralode.auditing.reference import RTOL, Solved, solve_reference
 from neuralode.auditing.results import Audit, MethodResult
 from neuralode.auditing.sizes import usual_sizes
 from neuralode.gradients import find_gradient
@@ -52,57 +51,67 @@ def audit(
     params = as_parameters(params)
     if tolerance is not None and not tolerance > 0:
         raise ValueError(f"tolerance must be positive, not {tolerance!r}")
+    check_options(loss, solve_options)
     notes: list[str] = []
     chosen = _chosen_methods(methods or solve_options.pop("gradient", None), params, notes)
 
-    def traced_afresh(params: PyTree, **options: Any) -> Any:
-        return loss(params, **options)  # in a notebook, what `loss` reads may have changed
-
     rounding = max(float(jnp.finfo(jnp.result_type(x)).eps) for x in _float_leaves(params))
-    # Traced in any precision, so that a faulty loss or option is an error and not four rows.
     wide = draws_random_numbers(loss, params, solve_options) and rounding > RTOL
     if wide:
         notes.append(
-            "The loss draws random numbers, which change with the precision, so every "
-            "method ran in float64."
+            "The loss draws random numbers, which change with the precision, so every method ran "
+            "in float64."
         )
+    rtol = solve_options.get("rtol", DEFAULT_RTOL)
+    tolerance = tolerance or max(100 * rtol, 1000 * RTOL, 1000 * rounding)
+
+    solved = _reference(loss, params, solve_options, notes)
     measured = {
         name: measure(loss, params, solve_options | {"gradient": method}, wide)
         for name, method in chosen.items()
     }
     results = {name: result for name, (result, _) in measured.items()}
-
-    rtol = solve_options.get("rtol", DEFAULT_RTOL)
-    tolerance = tolerance or max(100 * rtol, 1000 * RTOL, 1000 * rounding)
-    params = widened(params)
-    try:
-        reference = Reference.of(traced_afresh, params, (), solve_options)
-        value, gradient = reference.value_and_gradient(params)
-        exact = named_leaves(gradient)
-        if not (math.isfinite(value) and all(np.isfinite(x).all() for x in exact.values())):
-            raise RuntimeError("the loss or its gradient is not finite, even in a tight solve")
-    except RuntimeError as error:
-        notes.append(f"There is no reference: {failure_reason(error)}")
+    if solved is None:
         return Audit(results, tolerance, "failed", notes=tuple(notes))
 
     method_losses = [losses for _, losses in measured.values() if losses]
-    sizes = usual_sizes(reference, params, (value, gradient), method_losses, tolerance)
-    mismatches = cross_check(reference, params, gradient, sizes)
+    sizes = usual_sizes(solved, widened(params), method_losses, tolerance)
+    mismatches = cross_check(solved, widened(params), sizes)
     refuted = [mismatch for mismatch in mismatches if mismatch.differences is not None]
+    exact = named_leaves(solved.gradient)
     results = {
-        name: _judged(result, exact, sizes.gradient, tolerance, bool(refuted))
+        name: _judged(result, exact, sizes.gradient, tolerance, refuted)
         for name, result in results.items()
     }
-    notes += _explanations(mismatches, results, value, tolerance)
+    stand_ins = {name for name, leaf in exact.items() if sizes.gradient[name] != norm(leaf)}
     return Audit(
         results,
         tolerance,
         "disagree" if refuted else "inconclusive" if mismatches else "agree",
-        value,
-        gradient,
-        near_zero=tuple(name for name, leaf in exact.items() if sizes.gradient[name] != norm(leaf)),
-        notes=tuple(notes),
+        solved.value,
+        solved.gradient,
+        near_zero=tuple(sorted(stand_ins - {mismatch.leaf for mismatch in refuted})),
+        notes=(*notes, *_explanations(mismatches, results, solved.value, tolerance)),
     )
+
+
+def _reference(
+    loss: Loss, params: PyTree, options: dict[str, Any], notes: list[str]
+) -> Solved | None:
+    def traced_afresh(params: PyTree, **options: Any) -> Any:
+        return loss(params, **options)  # in a notebook, what `loss` reads may have changed
+
+    try:
+        solved = solve_reference(traced_afresh, params, (), options)
+    except RuntimeError as error:
+        reason = failure_reason(error)
+    else:
+        numbers = [solved.value, *map(norm, named_leaves(solved.gradient).values())]
+        if all(map(math.isfinite, numbers)):
+            return solved
+        reason = "the loss or its gradient is not finite, even in a tight solve."
+    notes.append(f"There is no reference: {reason}")
+    return None
 
 
 def _float_leaves(params: PyTree) -> list[Any]:
@@ -123,14 +132,17 @@ def _chosen_methods(methods: Any, params: PyTree, notes: list[str]) -> dict[str,
 
 
 def _judged(
-    result: MethodResult, exact: Leaves, sizes: dict[str, float], tolerance: float, refuted: bool
+    result: MethodResult,
+    exact: Leaves,
+    sizes: dict[str, float],
+    tolerance: float,
+    refuted: list[Mismatch],
 ) -> MethodResult:
     if result.verdict == "failed":
         return result
-    errors = {
-        name: ratio(norm(leaf - exact[name]), sizes[name])
-        for name, leaf in named_leaves(result.gradient).items()
-    }
+    leaves = named_leaves(result.gradient)
+    errors = {name: ratio(norm(leaves[name] - exact[name]), sizes[name]) for name in leaves}
+    errors |= {mismatch.leaf: mismatch.error_of(leaves[mismatch.leaf]) for mismatch in refuted}
     worst = max(errors, key=errors.__getitem__)
     result = dataclasses.replace(result, errors=errors)
     if refuted:
@@ -146,7 +158,7 @@ def _explanations(
 ) -> list[str]:
     notes = []
     if refuted := [mismatch for mismatch in mismatches if mismatch.differences is not None]:
-        leaf, expected, measured = refuted[0]
+        leaf, _, expected, measured = refuted[0]
         others = f" (and in {len(refuted) - 1} more leaves)" if len(refuted) > 1 else ""
         notes.append(
             f"In {leaf}{others}, finite differences give {measured:.6g} where the reference gives "

@@ -1,14 +1,21 @@
 """Finite differences of the reference loss, which share no gradient code with any method."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import PyTree
 
-from neuralode.auditing.leaves import magnitudes, named_leaves, norm, random_direction, shifted
-from neuralode.auditing.reference import Reference
+from neuralode.auditing.leaves import (
+    magnitudes,
+    named_leaves,
+    norm,
+    random_direction,
+    ratio,
+    shifted,
+)
+from neuralode.auditing.reference import Reference, Solved
 from neuralode.auditing.sizes import Sizes
 
 # As fractions of each parameter. The first nearly always settles it.
@@ -22,36 +29,68 @@ class Mismatch(NamedTuple):
     """A derivative along one direction in a leaf, by the reference and by differences."""
 
     leaf: str
+    direction: np.ndarray  # of unit length
     reference: float
     differences: float | None  # None if no two step sizes gave the same answer
 
+    def error_of(self, gradient: np.ndarray) -> float:
+        """How far this leaf of a gradient is from the differences, relatively."""
+        assert self.differences is not None
+        error = abs(_along(gradient, self.direction) - self.differences)
+        return ratio(error, max(abs(self.differences), abs(self.reference)))
 
-def cross_check(
-    reference: Reference, params: PyTree, gradient: PyTree, sizes: Sizes
-) -> list[Mismatch]:
+
+def cross_check(solved: Solved, params: PyTree, sizes: Sizes) -> list[Mismatch]:
     """The leaves in which differences do not confirm the reference gradient."""
-    rng = np.random.default_rng(0)
-    gradients = named_leaves(gradient)
+    rng, gradients = np.random.default_rng(0), named_leaves(solved.gradient)
     mismatches = []
     for name, leaf in named_leaves(params).items():
-        found = []
-        for direction in _directions(leaf, rng):
-            length = norm(direction)
-
-            def moved(step: float, shift: np.ndarray = direction, name: str = name) -> float:
-                return reference.value(shifted(params, {name: step * shift}))
-
-            expected = float(np.sum(gradients[name] * direction).real)
-            # The usual size of the derivative along such a direction, whatever this one cancels.
-            usual = norm(gradients[name] * direction)
-            usual *= sizes.gradient[name] / (norm(gradients[name]) or np.inf)
-            allowed = AGREEMENT * usual + NOISE * sizes.loss
-            measured = _derivative(moved, expected, allowed)
-            if measured is None or abs(measured - expected) > allowed:
-                slope = None if measured is None else measured / length
-                found.append(Mismatch(name, expected / length, slope))
+        checks = (
+            _check(solved.reference, params, name, gradients[name], direction, sizes)
+            for direction in _directions(leaf, rng)
+        )
+        found = [mismatch for mismatch in checks if mismatch is not None]
         mismatches += sorted(found, key=lambda mismatch: mismatch.differences is None)[:1]
     return mismatches
+
+
+def _check(
+    reference: Reference,
+    params: PyTree,
+    name: str,
+    gradient: np.ndarray,
+    direction: np.ndarray,
+    sizes: Sizes,
+) -> Mismatch | None:
+    expected = _along(gradient, direction)
+    # The usual size of the derivative along such a direction, whatever cancels along this one.
+    usual = norm(gradient * direction) * sizes.gradient[name] / (norm(gradient) or np.inf)
+    noise = NOISE * sizes.loss
+    slopes = {}
+    for step in STEPS:
+        try:
+            ahead, behind = (
+                reference.value(shifted(params, {name: sign * step * direction}))
+                for sign in (1, -1)
+            )
+        except RuntimeError:  # the moved parameters left the field's domain
+            continue
+        slopes[step] = (ahead - behind) / (2 * step)
+        if abs(slopes[step] - expected) <= AGREEMENT * usual + noise:
+            return None
+
+    settled = (
+        fine
+        for fine, coarse in itertools.pairwise(slopes[step] for step in sorted(slopes))
+        if abs(fine - coarse) <= 0.05 * min(abs(fine - expected), abs(fine) + noise)
+    )
+    length = norm(direction)
+    measured = next((slope / length for slope in settled), None)
+    return Mismatch(name, direction / length, expected / length, measured)
+
+
+def _along(gradient: np.ndarray, direction: np.ndarray) -> float:
+    return float(np.sum(gradient * direction).real)  # JAX's complex gradients are conjugated
 
 
 def _directions(leaf: np.ndarray, rng: np.random.Generator) -> Iterator[np.ndarray]:
@@ -59,19 +98,3 @@ def _directions(leaf: np.ndarray, rng: np.random.Generator) -> Iterator[np.ndarr
         yield random_direction(leaf, rng)
     else:
         yield from np.eye(leaf.size).reshape(leaf.size, *leaf.shape) * magnitudes(leaf)
-
-
-def _derivative(moved: Callable[[float], float], expected: float, allowed: float) -> float | None:
-    """A central difference that confirms `expected`, or else one that another step confirms."""
-    slopes = {}
-    for step in STEPS:
-        try:
-            slopes[step] = (moved(step) - moved(-step)) / (2 * step)
-        except RuntimeError:  # the moved parameters left the field's domain
-            continue
-        if abs(slopes[step] - expected) <= allowed:
-            return slopes[step]
-    for fine, coarse in itertools.pairwise(slopes[step] for step in sorted(slopes)):
-        if abs(fine - coarse) < 0.05 * abs(fine - expected):
-            return fine
-    return None

@@ -71,8 +71,3 @@ def measure(
         memory_bytes=program.memory_analysis().temp_size_in_bytes,
     )
     return result, losses
-
-
-def draws_random_numbers(loss: Loss, params: PyTree, options: dict[str, Any]) -> bool:
-    program = jax.make_jaxpr(lambda: call(loss, params, (), options))()
-    return "random_bits" in str(program)

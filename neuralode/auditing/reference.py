@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -12,9 +12,11 @@ from jaxtyping import Array, PyTree
 from neuralode.auditing.calling import CONTRACT, MONITOR, Loss, LossError, call, quietly
 from neuralode.auditing.compiling import compile_program
 from neuralode.auditing.leaves import as_parameters, widened
+from neuralode.reporting import failure_reason
 
 RTOL = 1e-9
 ATOL = 1e-12
+LOOSEST_ATOL = 1e-6
 LEAST_STEPS = 200
 MAX_STEPS = 1_000_000
 
@@ -26,8 +28,28 @@ def reference_gradient(loss: Loss, params: PyTree, *args: Any, **solve_options: 
     caller runs in. It compiles once for each `loss`, so during training pass the same function
     each time, with whatever changes, such as the batch, in `args`.
     """
-    params = as_parameters(params)
-    return Reference.of(loss, params, args, solve_options).value_and_gradient(params)[1]
+    return solve_reference(loss, as_parameters(params), args, solve_options).gradient
+
+
+class Solved(NamedTuple):
+    reference: "Reference"
+    value: float
+    gradient: PyTree
+
+
+def solve_reference(
+    loss: Loss, params: PyTree, args: tuple[Any, ...], given: dict[str, Any]
+) -> Solved:
+    """At the tightest absolute tolerance that lets a step cross each undeclared discontinuity."""
+    atol = min(ATOL, given.get("atol", 1.0) * 1e-3)
+    while True:
+        try:
+            reference = Reference.of(loss, params, args, given | {"atol": atol})
+            return Solved(reference, *reference.value_and_gradient(params))
+        except RuntimeError as error:
+            atol = max(atol, ATOL) * 1000
+            if "underflow" not in failure_reason(error) or atol > 2 * LOOSEST_ATOL:
+                raise
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +68,6 @@ class Reference:
             "solver": "tsit5",
             "gradient": "adjoint",
             "rtol": RTOL,
-            "atol": min(ATOL, given.get("atol", 1.0) * 1e-3),
             "dt": None,
             "dtmax": dtmax,
             "max_steps": max(MAX_STEPS, given.get("max_steps") or 0),

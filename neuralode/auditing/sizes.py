@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from neuralode.auditing.leaves import magnitudes, named_leaves, norm, random_direction, shifted
-from neuralode.auditing.reference import RTOL, Reference
+from neuralode.auditing.reference import RTOL, Solved
 
 NEARBY = 0.1
 NEARBY_POINTS = 3
@@ -31,9 +31,8 @@ def nearby_points(params: PyTree) -> list[PyTree]:
 
 
 def usual_sizes(
-    reference: Reference,
+    solved: Solved,
     params: PyTree,
-    exact: tuple[float, PyTree],
     method_losses: Sequence[Sequence[float]],
     tolerance: float,
 ) -> Sizes:
@@ -43,20 +42,20 @@ def usual_sizes(
     Where that vanishes too, as with a conserved quantity, it is the gradient that would change the
     loss by a tenth. `method_losses` has each method's loss at `params` and at the nearby points.
     """
-    values, nearby = [exact[0]], []
+    values, nearby = [solved.value], []
     for point in nearby_points(params):
         values.append(math.nan)
         with contextlib.suppress(RuntimeError):  # the moved parameters left the field's domain
-            values[-1], gradient = reference.value_and_gradient(point)
+            values[-1], gradient = solved.reference.value_and_gradient(point)
             nearby.append(named_leaves(gradient))
 
     # A loss near zero may be what is left of large terms. The solver's error shows how large.
     misses = np.abs(np.reshape(method_losses, (-1, len(values))) - values)
-    miss = misses[:, 0] if exact[0] else misses
-    loss = max(abs(exact[0]), 1000 * miss[np.isfinite(miss)].max(initial=0) / tolerance)
+    miss = misses[:, 0] if solved.value else misses
+    loss = max(abs(solved.value), 1000 * miss[np.isfinite(miss)].max(initial=0) / tolerance)
 
     leaves, sizes = named_leaves(params), {}
-    for name, own in named_leaves(exact[1]).items():
+    for name, own in named_leaves(solved.gradient).items():
         around = float(np.median([norm(other[name]) for other in nearby] or [0.0]))
         size = around if around > STATIONARY_RATIO * norm(own) else norm(own)
         whole_loss = float(loss / magnitudes(leaves[name]).max())
