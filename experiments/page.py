@@ -12,7 +12,8 @@ from neuralode.training.files import atomic_write
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c2127; background: white;
-       max-width: 72rem; margin: 2rem auto; padding: 0 1rem; }
+       max-width: 84rem; margin: 2rem auto; padding: 0 1rem; }
+h1 { font-size: 1.5rem; }
 h1, p { overflow-wrap: anywhere; }
 h2 { margin: 2rem 0 .6rem; font-size: 1.2rem; }
 .table { overflow-x: auto; }

@@ -13,7 +13,7 @@ from experiments import train
 from experiments.config import find_config, load_config
 from experiments.folder import check_folder, write_json
 from experiments.schema import Config
-from experiments.sweep_grid import Grid, Point, parse_value
+from experiments.sweep_grid import Grid, Point, describe, parse_value
 from neuralode.training.validation import SettingsError
 
 INTERRUPTED = 130
@@ -59,13 +59,14 @@ def sweep(config: str | Path, keys: Sequence[str], out: Path | None = None) -> l
     for number, (point, settings) in enumerate(plan, 1):
         run_folder = folder / "runs" / point.folder_name
         done = (run_folder / "report.html").exists()
-        print(f"[{number}/{len(plan)}] {point.folder_name}{': done before' * done}", flush=True)
+        labels = {key: point.values[key] for key in grid.swept}
+        print(f"[{number}/{len(plan)}]", describe(labels) + " (done before)" * done, flush=True)
         failure = None if done else _run(config, point, run_folder)
         if failure is None:
             methods = json.loads((run_folder / "summary.json").read_bytes())["methods"]
         else:
             methods = {method: {"failure": failure} for method in settings.methods}
-        labels = {key: point.values[key] for key in grid.swept} | {"run": point.folder_name}
+        labels["run"] = point.folder_name
         rows += [result | labels | {"method": method} for method, result in methods.items()]
 
     from experiments.sweep_results import write_results

@@ -5,7 +5,7 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from experiments.config import parse_override
@@ -67,6 +67,14 @@ class Grid(NamedTuple):
 
 def parse_value(text: str) -> Any:
     return parse_override(f"value={text}")[1]
+
+
+def describe(values: Mapping[str, str]) -> str:
+    return printable(" ".join(f"{key}={text}" for key, text in values.items()))
+
+
+def printable(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def _axis(argument: str) -> tuple[str, list[str]]:

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from experiments import page
 from experiments.metrics import save_figure
-from experiments.sweep_grid import Grid, parse_value
+from experiments.sweep_grid import Grid, describe, parse_value, printable
 from neuralode.training.files import atomic_write
 
 MAX_FAILURES_SHOWN = 10
@@ -48,13 +48,17 @@ def write_results(folder: Path, grid: Grid, rows: list[dict[str, Any]]) -> None:
     header = [*groups, "finished", *(measure.title for measure in measures)]
     table = [
         [
-            *(_printable(row[key]) for key in groups),
+            *(printable(row[key]) for key in groups),
             f"{row['finished']}/{row['runs']}",
             *(_mean_and_spread(row, measure) for measure in measures),
         ]
         for row in summary.to_dict("records")
     ]
-    failures = [f"{r['run']}, {r['method']}: failed {r['failure']}" for r in rows if r["failure"]]
+    failures = [
+        f"{describe({key: row[key] for key in [*grid.swept, 'method']})} failed: {row['failure']}"
+        for row in rows
+        if row["failure"]
+    ]
     if len(failures) > MAX_FAILURES_SHOWN:
         failures[MAX_FAILURES_SHOWN:] = [f"runs.csv lists all {len(failures):,} failures"]
     legend = "Mean ± standard deviation over the seeds that finished."
@@ -70,7 +74,7 @@ def write_results(folder: Path, grid: Grid, rows: list[dict[str, Any]]) -> None:
     page.write_page(folder / "report.html", f"Sweep {folder.resolve().name}", parts)
 
     text = pd.DataFrame(table, columns=header).to_string(index=False)
-    lines = ["", text, legend, *map(_printable, failures), f"Results are in {folder}"]
+    lines = ["", text, legend, *map(printable, failures), f"Results are in {folder}"]
     print("\n".join(lines))
 
 
@@ -90,7 +94,8 @@ def _mean_and_spread(row: dict[Any, Any], measure: Measure) -> str:
     mean, deviation = (row[f"{measure.key}_{name}"] * measure.factor for name in ("mean", "std"))
     if math.isnan(mean):
         return "-"
-    return f"{mean:.4g}" if math.isnan(deviation) else f"{mean:.4g} ± {deviation:.2g}"
+    rounded = float(f"{deviation:.2g}")  # so that 340 is not written 3.4e+02
+    return f"{mean:.4g}" if math.isnan(deviation) else f"{mean:.4g} ± {rounded:g}"
 
 
 def _plot(runs: pd.DataFrame, grid: Grid, measures: list[Measure]) -> Figure:
@@ -104,9 +109,11 @@ def _plot(runs: pd.DataFrame, grid: Grid, measures: list[Measure]) -> Figure:
     positions = runs[across].map({tick: i for i, tick in enumerate(ticks)})
     lines = list(runs.groupby(others, sort=False)) if others else [((), runs)]
 
-    columns = min(len(measures), 3 if len(measures) > 4 else 2)
+    columns = 2 if len(measures) == 4 else min(len(measures), 3)
     down = math.ceil(len(measures) / columns)
-    figure = Figure(figsize=(max(3.8 * columns, 6), 3 * down + 0.6), layout="constrained")
+    legend_inches = 0.12 * min(len(lines), MAX_LEGEND_ENTRIES)
+    inches = max(3.8 * columns, 6), 3 * down + 0.4 + legend_inches
+    figure = Figure(figsize=inches, layout="constrained")
     for panel, measure in enumerate(measures, 1):
         ax = figure.add_subplot(down, columns, panel)
         for number, (key, line) in enumerate(lines):
@@ -118,23 +125,28 @@ def _plot(runs: pd.DataFrame, grid: Grid, measures: list[Measure]) -> Figure:
         if low > 0 and high > 10 * low:
             ax.set_yscale("log")
         shown = range(0, len(ticks), math.ceil(len(ticks) / 12))
-        names = [_printable(ticks[i])[-24:] for i in shown]
-        tilt = {"rotation": 30, "ha": "right"} if sum(map(len, names)) > 30 else {}
+        names = [printable(ticks[i])[-24:] for i in shown]
+        tilt: dict[str, Any] = {"rotation": 30, "ha": "right"} if sum(map(len, names)) > 30 else {}
         ax.set_xticks(shown, names, parse_math=False, **tilt)
-        ax.set_xlabel(_printable(across), parse_math=False)
+        ax.set_xlabel(printable(across), parse_math=False)
         ax.set(ylabel=measure.title, xlim=(-0.5, len(ticks) - 0.5))
         ax.grid(alpha=0.3, axis="y")
     if others:
-        handles, names = (
-            x[:MAX_LEGEND_ENTRIES] for x in figure.axes[0].get_legend_handles_labels()
-        )
-        across_page = max(1, min(4, 40 * columns // (max(map(len, names)) + 6)))
-        legend = figure.legend(
-            handles, names, loc="outside upper center", ncols=across_page, frameon=False
-        )
-        for text in legend.get_texts():
-            text.set_parse_math(False)
+        _legend(figure, characters=40 * columns)
     return figure
+
+
+def _legend(figure: Figure, characters: int) -> None:
+    handles, names = figure.axes[0].get_legend_handles_labels()
+    legend = figure.legend(
+        handles[:MAX_LEGEND_ENTRIES],
+        names[:MAX_LEGEND_ENTRIES],
+        loc="outside upper center",
+        ncols=max(1, characters // (max(map(len, names)) + 8)),
+        frameon=False,
+    )
+    for text in legend.get_texts():
+        text.set_parse_math(False)
 
 
 def _draw_line(ax: Axes, xs: pd.Series, ys: pd.Series, number: int, label: str, join: bool) -> None:
@@ -143,7 +155,7 @@ def _draw_line(ax: Axes, xs: pd.Series, ys: pd.Series, number: int, label: str, 
     ax.plot(xs, ys, "_", color=colour, alpha=0.7)
     ax.vlines(spread.index, spread["min"], spread["max"], color=colour, alpha=0.5)
     style = "-" if join else "none"
-    ax.plot(spread["mean"], color=colour, marker=marker, ms=5, ls=style, label=_printable(label))
+    ax.plot(spread["mean"], color=colour, marker=marker, ms=5, ls=style, label=printable(label))
 
 
 def _write_csv(path: Path, table: pd.DataFrame) -> None:
@@ -156,7 +168,3 @@ def _inert(cell: Any) -> Any:
     if not isinstance(cell, str) or not cell.startswith(("=", "+", "-", "@", "\t", "\r")):
         return cell
     return cell if isinstance(parse_value(cell), int | float) else f"'{cell}"
-
-
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in text)

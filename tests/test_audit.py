@@ -94,11 +94,12 @@ def test_a_failure_is_a_row_with_its_reason(caplog):
 
 
 def test_random_numbers_in_the_loss_raise_no_alarm():
-    def loss(field, **options):
-        y0 = jax.random.normal(jax.random.key(0), (3,))
+    def loss(field, key, **options):
+        y0 = jax.random.normal(key, (3,))
         return final(lambda t, y: field(y), y0, 1.0, **options).sum()
 
-    result = audit(loss, eqx.nn.Linear(3, 3, key=jax.random.key(1)), methods="backprop", **QUICK)
+    key = jax.random.key(0)
+    result = audit(loss, eqx.nn.Linear(3, 3, key=key), key, methods="backprop", **QUICK)
     assert (result.ok, result.finite_differences) == (True, "agree")
     assert list(result["backprop"].errors) == ["params.weight", "params.bias"]
 

@@ -56,9 +56,11 @@ def check_options(loss: Loss, options: dict[str, Any]) -> None:
         raise LossError(unknown_choice("option", name, [*known, "methods", "tolerance"]))
 
 
-def draws_random_numbers(loss: Loss, params: PyTree, options: dict[str, Any]) -> bool:
+def draws_random_numbers(
+    loss: Loss, params: PyTree, args: tuple[Any, ...], options: dict[str, Any]
+) -> bool:
     arrays, rest = eqx.partition(params, eqx.is_inexact_array)
-    program = jax.make_jaxpr(lambda arrays: call(loss, eqx.combine(arrays, rest), (), options))
+    program = jax.make_jaxpr(lambda arrays: call(loss, eqx.combine(arrays, rest), args, options))
     return "random_bits" in str(program(arrays))
 
 

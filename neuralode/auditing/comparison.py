@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
-from neuralode.auditing.calling import Loss, check_options, draws_random_numbers
+from neuralode.auditing.calling import Loss, LossError, check_options, draws_random_numbers
 from neuralode.auditing.differences import Mismatch, cross_check
 from neuralode.auditing.leaves import Leaves, as_parameters, named_leaves, norm, ratio, widened
 from neuralode.auditing.measuring import measure
@@ -28,7 +28,7 @@ DEFAULT_RTOL = 1e-3
 def audit(
     loss: Loss,
     params: PyTree,
-    *,
+    *args: Any,
     methods: Any = None,
     tolerance: float | None = None,
     **solve_options: Any,
@@ -41,8 +41,9 @@ def audit(
         print(neuralode.audit(loss, field, rtol=1e-5))
 
     Args:
-        loss: `loss(params, **solve_options)`, which hands the options on to `solve`.
+        loss: `loss(params, *args, **solve_options)`, which hands the options on to `solve`.
         params: any pytree. Its floating-point leaves are differentiated.
+        *args: data for the loss. Unlike what it closes over, these are widened to float64.
         methods: gradient names or objects. By default all, though "forward", which costs a solve
             for each parameter, only for up to 256 of them.
         tolerance: the largest relative error that passes. By default 100 times `rtol`.
@@ -56,7 +57,7 @@ def audit(
     chosen = _chosen_methods(methods or solve_options.pop("gradient", None), params, notes)
 
     rounding = max(float(jnp.finfo(jnp.result_type(x)).eps) for x in _float_leaves(params))
-    wide = draws_random_numbers(loss, params, solve_options) and rounding > RTOL
+    wide = draws_random_numbers(loss, params, args, solve_options) and rounding > RTOL
     if wide:
         notes.append(
             "The loss draws random numbers, which change with the precision, so every method ran "
@@ -65,9 +66,9 @@ def audit(
     rtol = solve_options.get("rtol", DEFAULT_RTOL)
     tolerance = tolerance or max(100 * rtol, 1000 * RTOL, 1000 * rounding)
 
-    solved = _reference(loss, params, solve_options, notes)
+    solved = _reference(loss, params, args, solve_options, notes)
     measured = {
-        name: measure(loss, params, solve_options | {"gradient": method}, wide)
+        name: measure(loss, params, args, solve_options | {"gradient": method}, wide)
         for name, method in chosen.items()
     }
     results = {name: result for name, (result, _) in measured.items()}
@@ -96,15 +97,22 @@ def audit(
 
 
 def _reference(
-    loss: Loss, params: PyTree, options: dict[str, Any], notes: list[str]
+    loss: Loss, params: PyTree, args: tuple[Any, ...], options: dict[str, Any], notes: list[str]
 ) -> Solved | None:
-    def traced_afresh(params: PyTree, **options: Any) -> Any:
-        return loss(params, **options)  # in a notebook, what `loss` reads may have changed
+    def traced_afresh(*args: Any, **options: Any) -> Any:
+        return loss(*args, **options)  # in a notebook, what `loss` reads may have changed
 
     try:
-        solved = solve_reference(traced_afresh, params, (), options)
+        solved = solve_reference(traced_afresh, params, args, options)
     except RuntimeError as error:
         reason = failure_reason(error)
+    except LossError:
+        raise
+    except TypeError as error:  # it was traced in the caller's precision, so float64 is the cause
+        reason = (
+            f"the loss does not run in float64 ({failure_reason(error)}). Pass its data after "
+            "params, so that it is widened too, and fix no dtype inside it."
+        )
     else:
         numbers = [solved.value, *map(norm, named_leaves(solved.gradient).values())]
         if all(map(math.isfinite, numbers)):

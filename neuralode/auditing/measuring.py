@@ -21,17 +21,18 @@ TIMED_RUNS = 3
 
 
 def measure(
-    loss: Loss, params: PyTree, options: dict[str, Any], wide: bool
+    loss: Loss, params: PyTree, args: tuple[Any, ...], options: dict[str, Any], wide: bool
 ) -> tuple[MethodResult, list[float]]:
     """The result, not yet judged, and the loss at `params` and the nearby points, if it ran."""
-    arrays, rest = eqx.partition(widened(params) if wide else params, eqx.is_inexact_array)
+    params, args = widened((params, args)) if wide else (params, args)
+    arrays, rest = eqx.partition(params, eqx.is_inexact_array)
     precision = wide or jax.enable_x64.value
     with jax.enable_x64(precision):
         arrays, *nearby = jax.device_put([arrays, *nearby_points(arrays)])
 
     def differentiated(**extra: Any) -> jax.stages.Compiled:
         def value(arrays: PyTree) -> Array:
-            return call(loss, eqx.combine(arrays, rest), (), options | extra)
+            return call(loss, eqx.combine(arrays, rest), args, options | extra)
 
         return compile_program(jax.value_and_grad(value), arrays, wide=wide)
 
@@ -60,6 +61,7 @@ def measure(
     counts = {work.phase: 0 for work in passes}
     for work in passes:
         counts[work.phase] += work.evaluations
+    memory = program.memory_analysis()  # not every backend has one
     result = MethodResult(
         "unchecked",
         loss=float(value),
@@ -68,6 +70,6 @@ def measure(
         backward_evaluations=counts.get("backward"),
         seconds=min(runs),
         compile_seconds=compile_seconds,
-        memory_bytes=program.memory_analysis().temp_size_in_bytes,
+        memory_bytes=memory and memory.temp_size_in_bytes,
     )
     return result, losses

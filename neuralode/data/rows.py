@@ -43,7 +43,7 @@ def data_rows(
     rows = np.flatnonzero(filled)
     if len(rows) > 1 and _is_units(grid[rows[0]], words):
         filled[rows[0]] = False
-    for row in rows[:0:-1][:_MAX_FOOTER_ROWS]:
+    for row in rows[:0:-1][:_MAX_FOOTER_ROWS].tolist():
         if not _is_footer(grid, row, time, words):
             break
         filled[row] = False
