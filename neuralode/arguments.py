@@ -23,6 +23,13 @@ class Times(NamedTuple):
     jumps: Any
 
 
+class Accuracy(NamedTuple):
+    rtol: Any
+    atol: Any
+    dt: Any
+    dtmax: Any
+
+
 def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
@@ -52,7 +59,9 @@ def shifted_times(ts: Any, jumps: Any) -> Times:
     if complaint := misplaced_time(ts):
         raise ValueError(complaint)
     origin = float(ts[0])
-    return Times(ts, origin, ts - origin, (jumps if is_traced(jumps) else jumps.astype(float)) - origin)
+    return Times(
+        ts, origin, ts - origin, (jumps if is_traced(jumps) else jumps.astype(float)) - origin
+    )
 
 
 def check_time_resolution(times: Times, dtype: np.dtype) -> None:
@@ -68,14 +77,12 @@ def check_time_resolution(times: Times, dtype: np.dtype) -> None:
         )
 
 
-def tolerance(value: Any, name: str) -> float:
-    if is_traced(value):
-        raise TypeError(
-            f"{name} must be a plain number, not a traced one: make it a static argument"
-        )
-    if isinstance(value, str) or np.ndim(value) or not 0 <= value < math.inf:
-        raise ValueError(f"{name} must be one finite number, zero or more, not {value!r}")
-    return float(value)
+def checked_accuracy(rtol: Any, atol: Any, dt: Any, dtmax: Any) -> Accuracy:
+    for name, value in (("rtol", rtol), ("atol", atol)):
+        number = isinstance(value, numbers.Real | jax.Array | np.ndarray) and not np.ndim(value)
+        if not number or not (is_traced(value) or 0 <= np.asarray(value) < math.inf):
+            raise ValueError(f"{name} must be one finite number, zero or more, not {value!r}")
+    return Accuracy(*jax.tree.map(lambda x: x if is_traced(x) else float(x), (rtol, atol, dt, dtmax)))
 
 
 def check_steps(tableau: Tableau, dt: Any, dtmax: Any, max_steps: Any) -> None:
@@ -87,7 +94,7 @@ def check_steps(tableau: Tableau, dt: Any, dtmax: Any, max_steps: Any) -> None:
     if dt is not None and dtmax is not None:
         raise ValueError("give dt for fixed steps or dtmax to cap adaptive ones, not both")
     for name, size in (("dt", dt), ("dtmax", dtmax)):
-        if size is not None and (np.ndim(size) or not (is_traced(size) or abs(size) > 0)):
+        if size is not None and (np.ndim(size) or not (is_traced(size) or abs(float(size)) > 0)):
             raise ValueError(f"{name} must be one number other than zero, not {size!r}")
     if max_steps is not None and not (
         isinstance(max_steps, numbers.Integral) and 0 < int(max_steps) <= MOST_STEPS

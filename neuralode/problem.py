@@ -34,8 +34,6 @@ class System:
 @dataclasses.dataclass(frozen=True)
 class Settings:
     tableau: "Tableau"
-    rtol: float
-    atol: float
     max_steps: int
     gradient: Any
     throw: bool
@@ -60,6 +58,8 @@ class Problem:
     jumps: Array  # (samples, jumps), on the clock, sorted
     origin: Array
     direction: Array
+    rtol: Array  # (samples, 1)
+    atol: Array
     dt: Array | None
     dtmax: Array | None
     params: Params  # every array that the equations read

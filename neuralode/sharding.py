@@ -18,12 +18,16 @@ retype_p = Primitive("neuralode_retype")
 
 
 def varying_axes(tree: Any) -> Axes:
-    return frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves(tree)))
+    return frozenset().union(
+        *(jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves(tree))
+    )
 
 
 def retype(tree: Any, axes: Axes) -> Any:
     """The same values, declared to vary along just `axes`. Unlike a cast, it never communicates."""
-    return jax.tree.map(lambda x: x if varying_axes(x) == axes else retype_p.bind(x, axes=axes), tree)
+    return jax.tree.map(
+        lambda x: x if varying_axes(x) == axes else retype_p.bind(x, axes=axes), tree
+    )
 
 
 def untracked(tree: Any, axes: Axes) -> Any:
@@ -54,10 +58,13 @@ def _without_cast(equation: Any) -> Any:
     return equation.replace(params={k: without_casts(v) for k, v in equation.params.items()})
 
 
+def _retyped(x: Any, axes: Axes) -> Any:
+    sharding = x.sharding.update(mesh=jax.sharding.get_abstract_mesh())
+    return x.update(sharding=sharding, manual_axis_type=x.manual_axis_type.update(varying=axes))
+
+
 retype_p.def_impl(lambda x, axes: x)
-retype_p.def_abstract_eval(
-    lambda x, axes: x.update(manual_axis_type=x.manual_axis_type.update(varying=axes))
-)
+retype_p.def_abstract_eval(_retyped)
 mlir.register_lowering(retype_p, lambda context, x, axes: [x])
 ad.deflinear2(retype_p, lambda bar, x, axes: [retype(bar, x.aval.manual_axis_type.varying)])
 batching.defvectorized(retype_p)

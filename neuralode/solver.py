@@ -31,8 +31,8 @@ def solve(
     *,
     args: Any = None,
     solver: Any = "tsit5",
-    rtol: float = 1e-3,
-    atol: float = 1e-6,
+    rtol: ArrayLike = 1e-3,
+    atol: ArrayLike = 1e-6,
     dt: ArrayLike | None = None,
     dtmax: ArrayLike | None = None,
     gradient: str | Gradient = "adjoint",
@@ -65,7 +65,7 @@ def solve(
     """
     tableau, method = find_tableau(solver), find_gradient(gradient)
     arguments.check_steps(tableau, dt, dtmax, max_steps)
-    rtol, atol = arguments.tolerance(rtol, "rtol"), arguments.tolerance(atol, "atol")
+    accuracy = arguments.checked_accuracy(rtol, atol, dt, dtmax)
     times = arguments.shifted_times(ts, jumps)
     equations, params = trace_equations(field, cost, args, y0)
     if equations.field.uses_time or times.jumps.size:
@@ -75,8 +75,8 @@ def solve(
     max_steps = (
         max_steps or arguments.fixed_step_count(times, dt) or method.default_max_steps(state_bytes)
     )
-    settings = Settings(tableau, rtol, atol, int(max_steps), method, bool(throw), monitor)
-    given = (y0 if cost is None else (y0, 0.0), times, dt, dtmax, params)
+    settings = Settings(tableau, int(max_steps), method, bool(throw), monitor)
+    given = (y0 if cost is None else (y0, 0.0), times, accuracy, params)
 
     if throw and not arguments.is_traced(given):
         # Outside any transformation the failure can be raised as a plain Python error.
@@ -94,14 +94,15 @@ def _solve(
     settings: Settings,
     y0: PyTree,
     times: arguments.Times,
-    dt: ArrayLike | None,
-    dtmax: ArrayLike | None,
+    accuracy: arguments.Accuracy,
     params: Params,
 ) -> Solution:
     layout = equations.layout
-    devices = varying_axes((y0, times, dt, dtmax, params))
+    devices = varying_axes((y0, times, accuracy, params))
     declared = declared_jumps(equations.field, params)
-    y0, times, dt, dtmax, params, declared = untracked((y0, times, dt, dtmax, params, declared), devices)
+    y0, times, accuracy, params, declared = untracked(
+        (y0, times, accuracy, params, declared), devices
+    )
     y0 = layout.flatten(y0)
     direction = jnp.where(times.ts[-1] < 0, -1, 1)
     declared = [knots - times.origin for knots in declared]
@@ -110,9 +111,12 @@ def _solve(
     def row(values: ArrayLike) -> Array:
         return jnp.asarray(values).astype(layout.dtype)[None]
 
-    dt, dtmax = jax.tree.map(lambda size: row(jnp.abs(jax.lax.stop_gradient(size))), (dt, dtmax))
+    rtol, atol, dt, dtmax = jax.tree.map(lambda x: row(jnp.abs(x)), jax.lax.stop_gradient(accuracy))
+    precision = jnp.finfo(layout.dtype)
     problem = Problem(
         *map(row, (y0, direction * times.ts, jumps, times.origin, direction)),
+        jnp.maximum(rtol, precision.eps)[:, None],
+        jnp.maximum(atol, precision.tiny / precision.eps)[:, None],
         dt,
         dtmax,
         params,

@@ -93,7 +93,9 @@ class AdjointStepper:
 
         # Redo the step forwards, keeping the field's transposed Jacobians at each stage.
         slope, pullbacks = linearise(problem, self.params)
-        slopes = stage_slopes(tableau, slope, start, h, y, smooth_stretch(problem, start, after=True))
+        slopes = stage_slopes(
+            tableau, slope, start, h, y, smooth_stretch(problem, start, after=True)
+        )
         stages = functools.partial(adjoint_stages, tableau, pullbacks, h)
 
         # The loss reaches the step through its end, and through the saves that lie inside it.
@@ -105,7 +107,7 @@ class AdjointStepper:
             state_size = jnp.abs(y) + h[:, None] * jnp.abs(slopes[0])
             clock_noise = jnp.where(h > 0, problem.eps * end / h, 0)
             error = step_error(
-                problem, self.settings, stages, points_bar, *state[1:], state_size, clock_noise
+                problem, tableau, stages, points_bar, *state[1:], state_size, clock_noise
             )
         else:
             exact = jax.tree.map(lambda _: jnp.zeros(()), self.params)

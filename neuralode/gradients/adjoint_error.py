@@ -15,9 +15,10 @@ import numpy as np
 from jaxtyping import Array
 
 from neuralode.batch import Levels, along
-from neuralode.problem import Problem, Settings
-from neuralode.stepping.control import largest
+from neuralode.problem import Problem
+from neuralode.stepping.control import guard_weight, largest
 from neuralode.stepping.runge_kutta import combine, total
+from neuralode.stepping.tableau import Tableau
 
 # Among many entries some are near zero by chance. So that they do not dictate the step, an array of
 # n entries may exceed rtol in its worst one by sqrt(n), up to this factor.
@@ -42,7 +43,7 @@ class StepError(NamedTuple):
 
 def step_error(
     problem: Problem,
-    settings: Settings,
+    tableau: Tableau,
     stages: Callable[[list[Array]], tuple[list[Array], list[Any]]],
     points_bar: list[Array],
     gradient: tuple[Array | None, ...],
@@ -53,35 +54,39 @@ def step_error(
     """`stages` runs the transposed tableau, and `points_bar` are the cotangents that enter it."""
     moving = [(i, x) for i, x in enumerate(gradient) if x is not None]
     entries = sum(_entries(x, problem.batch.levels[i]) for i, x in moving)
-    rules = settings.tableau.error_rules(settings.rtol)[: 2 if entries <= FEW_PARAMETERS else 1]
     probe = _probe(points_bar)
-    weights = jnp.asarray(rules, probe.dtype)
-    to_costate, to_gradient = jax.vmap(lambda rule: stages([w * probe for w in rule]))(weights)
+    assert tableau.error is not None
+    sources = [(float(weight) * probe)[None] for weight in tableau.error]
+    if entries <= FEW_PARAMETERS and tableau.guard is not None:
+        guarded = guard_weight(problem, tableau) * probe
+        sources = [jnp.stack([x[0], float(w) * guarded]) for x, w in zip(sources, tableau.guard)]
+    to_costate, to_gradient = jax.vmap(stages)(sources)
+    error_weight = float(np.abs(tableau.error).sum())
 
     def estimate(terms: list[Array]) -> Estimate:
-        size = total([jnp.abs(term[0]) for term in terms]) / float(np.abs(rules[0]).sum())
+        size = total([jnp.abs(term[0]) for term in terms]) / error_weight
         return Estimate(jnp.abs(total(terms)).max(axis=0), size)
 
     of_costate = estimate(to_costate)
     of_costate = of_costate._replace(size=of_costate.size + jnp.abs(probe))
-    ratio = costate_error(problem, settings, of_costate, peak)
+    ratio = costate_error(problem, of_costate, peak)
 
-    state_size += settings.atol / max(settings.rtol, problem.eps)
+    state_size += problem.atol / problem.rtol
     loss_scale = jnp.sum(jnp.maximum(peak, jnp.abs(probe)) * state_size, axis=1)
     of_params: list[Array | None] = [None] * len(gradient)
     for i, so_far in moving:
         of_param = estimate([terms[i] for terms in to_gradient])
-        own = _parameter_error(problem, settings, i, of_param, so_far, loss_scale, clock_noise)
+        own = _parameter_error(problem, i, of_param, so_far, loss_scale, clock_noise)
         ratio = jnp.maximum(ratio, problem.batch.to_samples(own, problem.batch.levels[i]))
         of_params[i] = own
     return StepError(ratio, tuple(of_params), of_costate.size)
 
 
-def costate_error(problem: Problem, settings: Settings, estimate: Estimate, peak: Array) -> Array:
+def costate_error(problem: Problem, estimate: Estimate, peak: Array) -> Array:
     """Relative control, until a component has decayed to `atol` times its own `peak`."""
-    rtol = max(settings.rtol * slack(peak.shape[1]), ROUNDING_UNITS * problem.eps)
+    rtol = jnp.maximum(problem.rtol * slack(peak.shape[1]), ROUNDING_UNITS * problem.eps)
     rounding = problem.eps * estimate.size.max(axis=1, keepdims=True)
-    return largest(_ratio(estimate.error, rtol * (estimate.size + settings.atol * peak) + rounding))
+    return largest(_ratio(estimate.error, rtol * (estimate.size + problem.atol * peak) + rounding))
 
 
 def slack(entries: int) -> float:
@@ -96,7 +101,6 @@ def _probe(points_bar: list[Array]) -> Array:
 
 def _parameter_error(
     problem: Problem,
-    settings: Settings,
     index: int,
     estimate: Estimate,
     so_far: Array,
@@ -112,7 +116,8 @@ def _parameter_error(
     loss_scale = along(batch.to_copies(loss_scale, levels, jnp.sum), param)
     clock_noise = along(batch.to_copies(clock_noise, levels, jnp.max), param)
     eps = max(problem.eps, float(jnp.finfo(param.dtype).eps))
-    rtol = max(settings.rtol * slack(_entries(param, levels)), ROUNDING_UNITS * eps)
+    rtol = along(batch.to_copies(problem.rtol[:, 0], levels, jnp.min), param)
+    rtol = jnp.maximum(rtol * slack(_entries(param, levels)), ROUNDING_UNITS * eps)
     tolerance = rtol * jnp.abs(so_far) + (rtol + ROUNDING_UNITS * clock_noise) * estimate.size
     tolerance += problem.eps * loss_scale / jnp.maximum(1, jnp.abs(param))
     own_axes = tuple(range(sum(levels), param.ndim))

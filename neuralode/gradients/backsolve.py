@@ -91,8 +91,8 @@ class BacksolveStepper:
             of_y, of_costate = h * combine(tableau.error, slopes)
             estimate = Estimate(of_costate, costate_size)
             error += jnp.maximum(
-                state_error(self.settings, of_y, both[0], y),
-                costate_error(problem, self.settings, estimate, sample.costate_peak),
+                state_error(problem, of_y, both[0], y),
+                costate_error(problem, estimate, sample.costate_peak),
             )
         # One sample's NaN would reach the gradient that all share, so then all try again.
         error = jnp.where(jnp.isfinite(error).all(where=active), error, jnp.maximum(error, 1.01))
@@ -130,11 +130,11 @@ class BacksolveStepper:
         problem, saved = self.problem, pick(self.ys, sample.save)
         t = pick(problem.ts, sample.save)
         expected = select(t > 0, saved, cross_jump(problem, t, saved))
-        rtol = DRIFT_TOLERANCES * max(self.settings.rtol, 10 * problem.eps)
-        rtol = min(rtol * slack(saved.shape[1]), max(rtol, 5 * GROSS_DRIFT))
+        rtol = DRIFT_TOLERANCES * jnp.maximum(problem.rtol, 10 * problem.eps)
+        rtol = jnp.minimum(rtol * slack(saved.shape[1]), jnp.maximum(rtol, 5 * GROSS_DRIFT))
         size = jnp.maximum(sample.y_peak, jnp.abs(expected))
         tolerance = (rtol if problem.dt is None else GROSS_DRIFT * slack(saved.shape[1])) * size
-        close = jnp.abs(sample.y - expected) <= tolerance + DRIFT_TOLERANCES * self.settings.atol
+        close = jnp.abs(sample.y - expected) <= tolerance + DRIFT_TOLERANCES * problem.atol
         return sample._replace(
             y=saved,
             costate=sample.costate + pick(self.ys_bar, sample.save),

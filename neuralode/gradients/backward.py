@@ -89,7 +89,12 @@ def pull_through_jump(problem: Problem, params: Moving, t: Array, y: Array) -> P
 
 
 def conclude(
-    problem: Problem, settings: Settings, inputs: Inputs, seed: Seed, progress: Progress, found: Inputs
+    problem: Problem,
+    settings: Settings,
+    inputs: Inputs,
+    seed: Seed,
+    progress: Progress,
+    found: Inputs,
 ) -> Inputs:
     """The cotangents of `inputs`. Raises if the pass failed, or makes NaN what it had a part in."""
     assert found.y0 is not None

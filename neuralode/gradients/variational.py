@@ -22,8 +22,8 @@ def ys_tangent(problem: Problem, settings: Settings, tangents: Inputs) -> Array:
     """Solve state and tangent together, both under error control."""
     # The equation is linear. Scale it so that atol stands for rounding, however small the tangent.
     size = jnp.max(jnp.array([jnp.abs(x).max(initial=0) for x in jax.tree.leaves(tangents)]))
-    scale = jax.lax.stop_gradient(jnp.where(size > 0, size, 1)).astype(problem.y0.dtype)
-    scale /= max(1, settings.atol / (ROUNDING_UNITS * problem.eps))
+    gain = jnp.maximum(1, problem.atol.max() / (ROUNDING_UNITS * problem.eps))
+    scale = jax.lax.stop_gradient(jnp.where(size > 0, size, 1) / gain).astype(problem.y0.dtype)
     tangents = jax.tree.map(lambda x: (x / scale).astype(x.dtype), tangents)
 
     moving = [i for i, x in enumerate(tangents.params) if x is not None]

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from neuralode.problem import Problem, Settings
+from neuralode.problem import Problem
+from neuralode.stepping.tableau import Tableau
 
 SAFETY = 0.9
 LEAST_FACTOR = 0.2
@@ -13,6 +14,7 @@ LEAST_FACTOR = 0.2
 # an equilibrium grow until the state jitters at rtol * |y|, and gradients integrate that jitter.
 MOTION_WEIGHT = 10
 ROUNDING_UNITS = 100
+GUARD_WEIGHT = 0.15
 
 
 @dataclass(frozen=True)
@@ -69,23 +71,26 @@ def largest(ratios: Array, axis: int | tuple[int, ...] = -1) -> Array:
     return jnp.max(jnp.where(jnp.isnan(ratios), jnp.inf, ratios), axis, initial=0)
 
 
+def guard_weight(problem: Problem, tableau: Tableau) -> Array:
+    """The guard is of lower order than the main estimate. This makes them alike at `rtol`."""
+    return GUARD_WEIGHT * problem.rtol ** (1 / tableau.error_power)
+
+
 def state_error(
-    settings: Settings, estimate: Array, y: Array, y_new: Array, motion: Array | float = jnp.inf
+    problem: Problem, estimate: Array, y: Array, y_new: Array, motion: Array | float = jnp.inf
 ) -> Array:
     """The error ratio of a step. The worst component decides, so none hides among many."""
-    precision = jnp.finfo(y.dtype)
-    rtol, eps = max(settings.rtol, float(precision.eps)), float(precision.eps)
     size = jnp.maximum(jnp.abs(y), jnp.abs(y_new))
-    relative = jnp.minimum(rtol * size, rtol * MOTION_WEIGHT * motion + ROUNDING_UNITS * eps * size)
-    tolerance = max(settings.atol, float(precision.tiny)) + relative
+    of_motion = problem.rtol * MOTION_WEIGHT * motion + ROUNDING_UNITS * problem.eps * size
+    tolerance = problem.atol + jnp.minimum(problem.rtol * size, of_motion)
     return largest(jnp.where(jnp.isfinite(y_new), jnp.abs(estimate) / tolerance, jnp.inf))
 
 
-def first_step(problem: Problem, settings: Settings, slope: Array) -> Array:
+def first_step(problem: Problem, tableau: Tableau, slope: Array) -> Array:
     """A guess from the time the state needs to change by its own size."""
-    size = jnp.linalg.norm(problem.y0, axis=1) + settings.atol
+    size = jnp.linalg.norm(problem.y0, axis=1) + problem.atol[:, 0]
     time_scale = jnp.fmin(size / jnp.linalg.norm(slope, axis=1), problem.end)
     # The slope at the start says nothing about forcing that is yet to come.
     boldness = 0.02 if problem.system.uses_time else 2.0
-    guess = boldness * max(settings.rtol, problem.eps) ** (1 / settings.tableau.error_power)
+    guess = boldness * problem.rtol[:, 0] ** (1 / tableau.error_power)
     return guess * jnp.maximum(time_scale, 1e-4 * problem.end)

@@ -4,24 +4,24 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from neuralode.problem import Problem, Settings
+from neuralode.problem import Problem
 from neuralode.solution import Status
 from neuralode.stepping.loop import Progress
 
 POWER_ITERATIONS = 12
 
 
-def diagnose(problem: Problem, progress: Progress, y: Array, settings: Settings) -> Array:
+def diagnose(problem: Problem, progress: Progress, y: Array) -> Array:
     """Refine the loop's statuses by telling blow-up and stiffness from their symptoms."""
     failed = progress.status != Status.OK
     return jax.lax.cond(
-        failed.any(), lambda: _refine(problem, progress, y, settings), lambda: progress.status
+        failed.any(), lambda: _refine(problem, progress, y), lambda: progress.status
     )
 
 
-def _refine(problem: Problem, progress: Progress, y: Array, settings: Settings) -> Array:
+def _refine(problem: Problem, progress: Progress, y: Array) -> Array:
     status, size = progress.status, jnp.abs(y).max(axis=1)
-    slope, rate = _slope_and_fastest_rate(problem, progress.t, y, settings)
+    slope, rate = _slope_and_fastest_rate(problem, progress.t, y)
 
     # Near a singularity the state grows by a good part of itself even in the smallest step.
     growth = jnp.max(jnp.sign(y) * slope, axis=1) * problem.eps * progress.t
@@ -35,10 +35,10 @@ def _refine(problem: Problem, progress: Progress, y: Array, settings: Settings) 
 
 
 def _slope_and_fastest_rate(
-    problem: Problem, t: Array, y: Array, settings: Settings
+    problem: Problem, t: Array, y: Array
 ) -> tuple[Array, Array]:
     """Power iteration on the Jacobian, by differences: the field need not be differentiable."""
-    nudge = problem.eps**0.5 * (jnp.abs(y).max(axis=1, keepdims=True) + settings.atol)
+    nudge = problem.eps**0.5 * (jnp.abs(y).max(axis=1, keepdims=True) + problem.atol)
     start = jnp.broadcast_to(jnp.cos(jnp.arange(y.shape[1], dtype=y.dtype)), y.shape)
 
     def iterate(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:

@@ -1,6 +1,5 @@
 """The forward solve: steps are taken a window at a time, and saves are read off each window."""
 
-import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ from jaxtyping import Array
 from neuralode.batch import select
 from neuralode.problem import Outcome, Problem, Settings
 from neuralode.solution import Status
-from neuralode.stepping.control import Adaptive, Control, Fixed, first_step, largest, state_error
+from neuralode.stepping.control import Adaptive, Control, Fixed, first_step, guard_weight, largest, state_error
 from neuralode.stepping.dense import Step, write_saves
 from neuralode.stepping.diagnosis import diagnose
 from neuralode.stepping.jumps import cross_jump, jumps_around, smooth_stretch
@@ -71,11 +70,12 @@ class ForwardStepper:
             error = largest(0 * points[-1])
         else:
             # Forcing is what can oscillate between the stages without the state showing it.
-            rules = tableau.error_rules(self.settings.rtol)[: 1 + problem.system.uses_time]
-            estimates = [jnp.abs(combine(rule, slopes)) for rule in rules]
-            estimate = h[:, None] * functools.reduce(jnp.maximum, estimates)
+            estimate = jnp.abs(combine(tableau.error, slopes))
+            if problem.system.uses_time and tableau.guard is not None:
+                guard = guard_weight(problem, tableau) * combine(tableau.guard, slopes)
+                estimate = jnp.maximum(estimate, jnp.abs(guard))
             motion = h[:, None] * jnp.maximum(jnp.abs(slopes[0]), jnp.abs(slopes[-1]))
-            error = state_error(self.settings, estimate, y, points[-1], motion)
+            error = state_error(problem, h[:, None] * estimate, y, points[-1], motion)
 
         def commit(accepted: Array) -> tuple[State, Step]:
             slope = None if state.slope is None else slopes[tableau.end_stage or 0]
@@ -99,7 +99,7 @@ def begin(problem: Problem, settings: Settings) -> tuple[Position, Array]:
     """The start of a solve, and its saves: y0 at the initial time and NaN until reached."""
     t = jnp.zeros_like(problem.end)
     slope = problem.slope(jnp.clip(t, *smooth_stretch(problem, t, after=True)), problem.y0)
-    h = first_step(problem, settings, slope) if problem.dt is None else problem.dt
+    h = first_step(problem, settings.tableau, slope) if problem.dt is None else problem.dt
     ordered = jnp.all(jnp.diff(problem.ts) >= 0, axis=1) & jnp.isfinite(problem.end)
     ordered &= ~jnp.isnan(problem.jumps).any(axis=1)
     status = jnp.where(ordered, Status.OK, Status.BAD_TIMES).astype(jnp.int32)
@@ -115,7 +115,7 @@ def finish(problem: Problem, settings: Settings, position: Position, ys: Array) 
     cut_short = (progress.status == Status.OK) & (progress.t < problem.end)
     progress = progress._replace(status=progress.status + Status.MAX_STEPS.value * cut_short)
     frozen = jax.lax.stop_gradient((problem, progress, position.state.y))
-    status = diagnose(*frozen, settings)
+    status = diagnose(*frozen)
     return Outcome(ys, progress.t, status, progress.steps, progress.rejected)
 
 

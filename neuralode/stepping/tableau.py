@@ -15,7 +15,6 @@ FIXED_STEP = {
     "euler": ([[0]], [1]),
     "rk4": (np.diag([1 / 2, 1 / 2, 1], -1), [1 / 6, 1 / 3, 1 / 3, 1 / 6]),
 }
-GUARD_WEIGHT = 0.15
 EXTRA_NODES = (0.4, 0.15, 0.8, 0.55, 0.3, 0.7)
 
 
@@ -38,17 +37,16 @@ class Tableau:
     def c(self) -> np.ndarray:
         return self.a.sum(axis=1).round(14)
 
-    def error_rules(self, rtol: float) -> np.ndarray:
-        """The error weights, and then a guard where the order allows one.
+    @functools.cached_property
+    def guard(self) -> np.ndarray | None:
+        """Weights for a second error estimate, one order lower, where the order allows one.
 
-        On a step that is far too long, one estimate is small by chance about once in 200 times. The
-        guard is one order lower, scaled to match at `rtol`, and rarely small on the same step.
+        On a step that is far too long, one estimate is small by chance about once in 200 times.
+        The two are rarely small together.
         """
-        assert self.error is not None
-        if self.error_power < 3:
-            return self.error[None]
-        guard = guard_weights(self.a, self.error, self.error_power - 2)
-        return np.stack([self.error, GUARD_WEIGHT * rtol ** (1 / self.error_power) * guard])
+        if self.error is None or self.error_power < 3:
+            return None
+        return guard_weights(self.a, self.error, self.error_power - 2)
 
     @property
     def end_stage(self) -> int | None:
