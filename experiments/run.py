@@ -134,7 +134,9 @@ def _evaluate(task: Task, params: Any, options: dict[str, Any]) -> dict[str, Any
 
 
 def _draw(folder: Path, task: Task, results: dict[str, Trained], summary: dict[str, Any]) -> None:
-    figures = curve_figures({f"{m} (failed)" if t.failure else m: t.history for m, t in results.items()})
+    figures = curve_figures(
+        {f"{m} (failed)" if t.failure else m: t.history for m, t in results.items()}
+    )
     finished = {m: t.params for m, t in results.items() if not summary["methods"][m]["failure"]}
     if finished:
         figures |= task.figures(finished)

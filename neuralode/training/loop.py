@@ -30,6 +30,7 @@ from neuralode.training.storage import digest
 from neuralode.training.validation import SettingsError
 
 SECONDS_BETWEEN_CHECKPOINTS = 1.0
+TRAINING_PER_SAVING = 10  # a large model is saved less often, to spend its time training
 
 
 class Trained(NamedTuple):
@@ -83,13 +84,15 @@ def train(
     budgets = _stage_budgets(objective, settings.steps)
 
     def save() -> float:
-        """Returns when to save next: large models wait longer, to spend their time training."""
+        """Returns when to save next."""
         began = time.monotonic()
         if checkpoint:
             save_checkpoint(checkpoint, identity, position, history)
             if on_save:
                 on_save(history)
-        return began + max(SECONDS_BETWEEN_CHECKPOINTS, 10 * (time.monotonic() - began))
+        return began + max(
+            SECONDS_BETWEEN_CHECKPOINTS, TRAINING_PER_SAVING * (time.monotonic() - began)
+        )
 
     failure, restored_steps = None, position.step
     due = time.monotonic()  # saving after the first step finds an unwritable folder at once

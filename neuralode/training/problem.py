@@ -22,7 +22,7 @@ from neuralode.training.settings import FitSettings
 from neuralode.training.states import States
 from neuralode.training.storage import digest
 from neuralode.training.validation import SettingsError
-from neuralode.training.windows import Windows, beginnings, padded_width, segments
+from neuralode.training.windows import Windows, beginnings, padded_widths, segments
 
 HORIZON_STAGES = 10
 MAX_SEGMENTS_A_SERIES = 16  # in a batch
@@ -162,7 +162,7 @@ class Problem:
     def _batches(self, windows: Windows, joins: np.ndarray | None = None) -> Any:
         data, size, observed = self.fitted, self.settings.batch_size, self.model.states.observed
         shift, unit = (values[observed] for values in self.model.scaling.state)
-        longest = int((data.lengths if joins is None else windows.lengths).max())
+        widths = padded_widths(data.lengths if joins is None else windows.lengths)
         before = np.concatenate([[0], np.cumsum((~np.isnan(data.row_ys)).sum(axis=1))])
         count = max(1, (before[windows.last + 1] - before[windows.first]).sum())
         emphasis = unit / np.sqrt(np.mean(unit**2)) if self.settings.loss == "raw" else 1.0
@@ -173,7 +173,7 @@ class Problem:
 
         def gather(step: int) -> Example:
             chosen = take(windows, positions(step))
-            width = int(padded_width(chosen.lengths.max(), longest))
+            width = int(widths[positions(step)].max())
             targets = (data.row_ys[chosen.rows(width)] - shift) / unit
             real = ~np.isnan(targets) & (np.arange(width) < chosen.lengths[:, None])[..., None]
             return Example(

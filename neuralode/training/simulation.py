@@ -17,7 +17,7 @@ from neuralode.training.objective import take
 from neuralode.training.problem import Problem
 from neuralode.training.settings import solve_options
 from neuralode.training.validation import SettingsError
-from neuralode.training.windows import beginnings, padded_width
+from neuralode.training.windows import beginnings, padded_widths
 
 ROWS_A_CHUNK = 100_000
 
@@ -57,7 +57,7 @@ def at_times(
 
 
 def _chunks(data: Dataset, outputs: int) -> Iterator[tuple[np.ndarray, int]]:
-    widths = padded_width(data.lengths, int(data.lengths.max()))
+    widths = padded_widths(data.lengths)
     for width in np.unique(widths).tolist():
         group = np.flatnonzero(widths == width)
         count = -(-len(group) * (width + outputs) // ROWS_A_CHUNK)

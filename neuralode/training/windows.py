@@ -45,7 +45,10 @@ def segments(data: Dataset, intervals: int) -> Windows:
     return Windows(series, first, np.minimum(first + intervals, ends[series]))
 
 
-def padded_width(lengths: np.ndarray, longest: int) -> np.ndarray:
-    """`longest`, divided by 8 as often as fits: few shapes to compile, and bounded padding."""
-    divisions = np.floor(np.log(longest / np.maximum(lengths, min(32, longest))) / np.log(8))
-    return np.maximum(np.ceil(longest / 8**divisions), lengths).astype(int)
+def padded_widths(lengths: np.ndarray) -> np.ndarray:
+    """What to pad each window to. Those within a factor of 8 share a width, and so a compilation."""
+    groups = np.log(np.maximum(lengths.max() / np.maximum(lengths, 8), 1)) // np.log(8)
+    widths = np.empty_like(lengths)
+    for group in np.unique(groups):
+        widths[groups == group] = lengths[groups == group].max()
+    return widths
