@@ -20,9 +20,9 @@ from neuralode.stepping.control import guard_weight, largest
 from neuralode.stepping.runge_kutta import combine, total
 from neuralode.stepping.tableau import Tableau
 
-# Among many entries some are near zero by chance. So that they do not dictate the step, an array of
-# n entries may exceed rtol in its worst one by sqrt(n), up to this factor.
-MOST_SLACK = 30.0
+# The estimate is of the lower-order method, so it overstates the error; and among many entries some
+# are near zero by chance. An array of n entries may exceed rtol by sqrt(n), within these bounds.
+LEAST_SLACK, MOST_SLACK = 4.0, 30.0
 # With more parameters than this, no one estimate is small by chance in all of them at once.
 FEW_PARAMETERS = 1000
 ROUNDING_UNITS = 30
@@ -58,7 +58,7 @@ def step_error(
     assert tableau.error is not None
     sources = [(float(weight) * probe)[None] for weight in tableau.error]
     if entries <= FEW_PARAMETERS and tableau.guard is not None:
-        guarded = guard_weight(problem, tableau) * probe
+        guarded = guard_weight(problem, tableau) * probe * (3 if problem.system.uses_time else 1)
         sources = [jnp.stack([x[0], float(w) * guarded]) for x, w in zip(sources, tableau.guard)]
     to_costate, to_gradient = jax.vmap(stages)(sources)
     error_weight = float(np.abs(tableau.error).sum())
@@ -90,7 +90,7 @@ def costate_error(problem: Problem, estimate: Estimate, peak: Array) -> Array:
 
 
 def slack(entries: int) -> float:
-    return min(max(entries, 1) ** 0.5, MOST_SLACK)
+    return min(max(entries**0.5, LEAST_SLACK), MOST_SLACK)
 
 
 def _probe(points_bar: list[Array]) -> Array:

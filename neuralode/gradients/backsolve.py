@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from neuralode.batch import select
-from neuralode.gradients.adjoint_error import Estimate, costate_error, slack
+from neuralode.gradients.adjoint_error import Estimate, costate_error
 from neuralode.gradients.backward import Seed, linearise, pull_through_jump
 from neuralode.gradients.method import Inputs, Moving
 from neuralode.gradients.reverse import ReverseMode
@@ -91,7 +91,7 @@ class BacksolveStepper:
             of_y, of_costate = h * combine(tableau.error, slopes)
             estimate = Estimate(of_costate, costate_size)
             error += jnp.maximum(
-                state_error(problem, of_y, both[0], y),
+                state_error(problem, tableau, of_y, both[0], y, jnp.maximum(jnp.abs(y), sample.y_peak)),
                 costate_error(problem, estimate, sample.costate_peak),
             )
         # One sample's NaN would reach the gradient that all share, so then all try again.
@@ -130,10 +130,11 @@ class BacksolveStepper:
         problem, saved = self.problem, pick(self.ys, sample.save)
         t = pick(problem.ts, sample.save)
         expected = select(t > 0, saved, cross_jump(problem, t, saved))
+        spread = min(saved.shape[1] ** 0.5, 10)  # among many components, some are small by chance
         rtol = DRIFT_TOLERANCES * jnp.maximum(problem.rtol, 10 * problem.eps)
-        rtol = jnp.minimum(rtol * slack(saved.shape[1]), jnp.maximum(rtol, 5 * GROSS_DRIFT))
+        rtol = jnp.minimum(rtol * spread, jnp.maximum(rtol, 5 * GROSS_DRIFT))
         size = jnp.maximum(sample.y_peak, jnp.abs(expected))
-        tolerance = (rtol if problem.dt is None else GROSS_DRIFT * slack(saved.shape[1])) * size
+        tolerance = (rtol if problem.dt is None else GROSS_DRIFT * spread) * size
         close = jnp.abs(sample.y - expected) <= tolerance + DRIFT_TOLERANCES * problem.atol
         return sample._replace(
             y=saved,

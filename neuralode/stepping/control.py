@@ -77,13 +77,22 @@ def guard_weight(problem: Problem, tableau: Tableau) -> Array:
 
 
 def state_error(
-    problem: Problem, estimate: Array, y: Array, y_new: Array, motion: Array | float = jnp.inf
+    problem: Problem, tableau: Tableau, estimate: Array, y: Array, y_new: Array, motion: Array
 ) -> Array:
     """The error ratio of a step. The worst component decides, so none hides among many."""
     size = jnp.maximum(jnp.abs(y), jnp.abs(y_new))
-    of_motion = problem.rtol * MOTION_WEIGHT * motion + ROUNDING_UNITS * problem.eps * size
-    tolerance = problem.atol + jnp.minimum(problem.rtol * size, of_motion)
+    rtol = _state_rtol(problem)
+    # A step moves a freely changing state by about rtol ** (1 / power) of its size.
+    weight = jnp.maximum(MOTION_WEIGHT, 2 * rtol ** (-1 / tableau.error_power))
+    of_motion = rtol * weight * motion + ROUNDING_UNITS * problem.eps * size
+    tolerance = problem.atol + jnp.minimum(rtol * size, of_motion)
     return largest(jnp.where(jnp.isfinite(y_new), jnp.abs(estimate) / tolerance, jnp.inf))
+
+
+def _state_rtol(problem: Problem) -> Array:
+    """Gradients magnify the state's error, so it is held below rtol. In a large state the worst of
+    many components does that by itself; a small one needs a margin."""
+    return problem.rtol * min(max(problem.y0.shape[1] ** 0.5 / 32, 0.1), 1)
 
 
 def first_step(problem: Problem, tableau: Tableau, slope: Array) -> Array:
@@ -92,5 +101,5 @@ def first_step(problem: Problem, tableau: Tableau, slope: Array) -> Array:
     time_scale = jnp.fmin(size / jnp.linalg.norm(slope, axis=1), problem.end)
     # The slope at the start says nothing about forcing that is yet to come.
     boldness = 0.02 if problem.system.uses_time else 2.0
-    guess = boldness * problem.rtol[:, 0] ** (1 / tableau.error_power)
+    guess = boldness * _state_rtol(problem)[:, 0] ** (1 / tableau.error_power)
     return guess * jnp.maximum(time_scale, 1e-4 * problem.end)

@@ -75,7 +75,7 @@ class ForwardStepper:
                 guard = guard_weight(problem, tableau) * combine(tableau.guard, slopes)
                 estimate = jnp.maximum(estimate, jnp.abs(guard))
             motion = h[:, None] * jnp.maximum(jnp.abs(slopes[0]), jnp.abs(slopes[-1]))
-            error = state_error(problem, h[:, None] * estimate, y, points[-1], motion)
+            error = state_error(problem, tableau, h[:, None] * estimate, y, points[-1], motion)
 
         def commit(accepted: Array) -> tuple[State, Step]:
             slope = None if state.slope is None else slopes[tableau.end_stage or 0]
