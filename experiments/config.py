@@ -1,6 +1,7 @@
 """Finds a config, applies `key=value` overrides and checks it, all without importing JAX."""
 
 import json
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -90,7 +91,10 @@ def _read(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise SettingsError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
-        raise SettingsError(f"{path} is not a valid config: {error}") from None
+        place = re.search(r"line (\d+)", str(error))
+        lines = text.split("\n")
+        line = f": {lines[int(place[1]) - 1]!r:.80}" if place else ""
+        raise SettingsError(f"{path} is not a valid config: {error}{line}") from None
     if not isinstance(values, dict):
         raise SettingsError(f"{path} is not a valid config: it holds no keys")
     return values

@@ -81,6 +81,10 @@ class Problem:
         self.guesses = self.scaled_guess(self.fitted)
         self._segments = segments(self.fitted, self.settings.segment or int(data.lengths.max()))
         self._continues = self._segments.first > self.fitted.starts[self._segments.series]
+        # A start touches one window among many. L-BFGS has no scale for each parameter, so starts
+        # are stored in units that curve the loss as much as a shared parameter does.
+        many = len(self._segments.series) if self.settings.optimiser == "lbfgs" else 1
+        self.start_unit = many**0.5
 
     def precision(self) -> Any:
         """The context in which this problem is trained and evaluated."""
@@ -97,7 +101,7 @@ class Problem:
             "network": network,
             "mechanism": model.mechanism and model.mechanism.first_params(),
             "offsets": np.zeros((len(self.fitted), len(model.states.learned))),
-            "joins": self._guess_joins(),
+            "joins": self._guess_joins() / self.start_unit,
         }
         dtype = self.settings.precision
         return jax.tree.map(
@@ -131,15 +135,19 @@ class Problem:
 
     def _residuals(self, params: PyTree, example: Example, key: Array, **options: Any) -> Array:
         learned, observed = fresh(self.model.states.learned), fresh(self.model.states.observed)
-        z0 = example.guess.at[learned].add(params["offsets"][example.series])
+        z0 = example.guess.at[learned].add(self.start_unit * params["offsets"][example.series])
         if example.joins is not None:
-            z0 = jnp.where(example.joins[0] < 0, z0, params["joins"][example.joins[0]])
+            begin, end = self.start_unit * params["joins"][example.joins]
+            z0 = jnp.where(example.joins[0] < 0, z0, begin)
         zs = self.model.solve(params, z0, example.drive.ts, example.drive, **options)
-        misfit = example.weights * (zs[:, observed] - example.targets)
-        if example.joins is None:
-            return misfit
-        gap = jnp.where(example.joins[1] < 0, 0.0, zs[-1] - params["joins"][example.joins[1]])
-        return jnp.concatenate([misfit.ravel(), gap / np.sqrt(gap.size)])
+        parts = [example.weights * (zs[:, observed] - example.targets)]
+        if example.joins is not None:
+            gap = jnp.where(example.joins[1] < 0, 0.0, zs[-1] - end)
+            parts.append(gap / np.sqrt(gap.size))
+        if penalty := self.settings.weight_penalty:
+            weights = jax.tree.leaves(eqx.filter(params["network"], eqx.is_inexact_array))
+            parts += [penalty**0.5 * leaf for leaf in weights]
+        return jnp.concatenate([part.ravel() for part in parts])
 
     def _stages(self) -> list[Stage]:
         """Multiple shooting, then a growing horizon, then the whole series; each if wanted."""

@@ -35,6 +35,7 @@ class Fit:
         self.data = problem.data
         self.settings = problem.settings
         self.states = problem.model.states.names
+        self._offsets = problem.start_unit * params["offsets"]
 
     @cached_property
     def parameters(self) -> Any:
@@ -172,14 +173,14 @@ class Fit:
     def _starts(self) -> np.ndarray:
         problem = self.problem
         fitted = problem.guesses.copy()
-        fitted[:, problem.model.states.learned] += self.params["offsets"]
+        fitted[:, problem.model.states.learned] += self._offsets
         starts = self._new_starts(self.data)
         starts[problem.fitted_lengths > 0] = fitted
         return starts
 
     def _new_starts(self, data: Dataset) -> np.ndarray:
         states, starts = self.problem.model.states, self.problem.scaled_guess(data)
-        starts[:, states.learned] += states.offset_for_new_series(self.params["offsets"])
+        starts[:, states.learned] += states.offset_for_new_series(self._offsets)
         return starts
 
     def _series(self, data: Dataset | None, series: Any = None) -> tuple[Dataset, np.ndarray]:

@@ -97,6 +97,7 @@ class TrainSettings(LoopSettings):
     segment: Annotated[Integer, Field(ge=0)] | None = None
     shooting_share: Annotated[Number, Field(gt=0, le=1)] | None = None
     grow_horizon: bool | None = None
+    weight_penalty: Annotated[Number, Field(ge=0)] = 0.0
     loss: Annotated[Literal["scaled", "raw"], AnyCase] | None = None
 
 

@@ -46,7 +46,7 @@ def segments(data: Dataset, intervals: int) -> Windows:
 
 
 def padded_widths(lengths: np.ndarray) -> np.ndarray:
-    """What to pad each window to. Those within a factor of 8 share a width, and so a compilation."""
+    """What to pad each window to. Within a factor of 8 they share a width, to compile once."""
     groups = np.log(np.maximum(lengths.max() / np.maximum(lengths, 8), 1)) // np.log(8)
     widths = np.empty_like(lengths)
     for group in np.unique(groups):
