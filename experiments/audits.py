@@ -19,9 +19,9 @@ from neuralode.training.optimisers import FULL_BATCH
 from neuralode.training.settings import LoopSettings
 from neuralode.training.step import Stepper, step_key
 
-# At a minimum the true gradient vanishes, and any error is huge beside it. So errors are taken
-# relative to at least this share of the first gradient.
-SMALLEST_SHARE = 1e-4
+# Full-batch optimisers reach the minimum, where the true gradient vanishes and any error is huge
+# beside it. Their audits end once the gradient is this small.
+STATIONARY = 1e-4
 
 
 class Auditor:
@@ -30,7 +30,8 @@ class Auditor:
     def __init__(self, objective: Objective, settings: LoopSettings, count: int) -> None:
         self.objective = objective
         self.batch = objective.stages[-1].batches(0)
-        if settings.optimiser in FULL_BATCH:  # these stop early, after an unknown number of steps
+        self.full_batch = settings.optimiser in FULL_BATCH
+        if self.full_batch:  # these stop early, after an unknown number of steps
             self.steps = {3**power - 1 for power in range(min(count, 16))}
         else:
             self.steps = set(np.linspace(0, settings.steps - 1, count).astype(int).tolist())
@@ -46,12 +47,9 @@ class Auditor:
         except RuntimeError:  # no reference exists where even the tight solve fails
             return None
         size = math.hypot(*map(norm, named_leaves(reference).values()))
-        first = stepper.history.probes.get(0, {}).get("gradient_norm", size)
-        share = min(1.0, size / (SMALLEST_SHARE * first)) if size and first else 1.0
-        return {
-            "gradient_error": share * relative_error(gradient, reference),
-            "gradient_norm": size,
-        }
+        if self.full_batch and position.step and size < STATIONARY:
+            return None
+        return {"gradient_error": relative_error(gradient, reference), "gradient_norm": size}
 
     def count_work(self, params: PyTree, options: Mapping[str, Any]) -> dict[str, float]:
         """Steps and field evaluations of one gradient, as means over the examples."""

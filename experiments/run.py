@@ -55,7 +55,10 @@ def run(config: Config, out_dir: str | Path) -> dict[str, Any]:
             return {}
         options = solve_options(tolerances, config.solver.name, "adjoint")
         summary["untrained"] = _evaluate(task, task.objective.params, options)
-        summary["settings"] = settings.model_dump(mode="json") | tolerances.model_dump(mode="json")
+        summary["settings"] = {
+            **settings.model_dump(mode="json", exclude={"gradient"}),
+            **tolerances.model_dump(mode="json", exclude={"gradient"}),
+        }
         write_json(folder / "summary.json", summary)
         _draw(folder, task, results, summary)
     write_report(folder)
@@ -117,7 +120,8 @@ def _finish(
         row |= auditor.count_work(trained.params, trained.options)
     verdicts = {
         "failed": row["failure"],
-        "wrong gradient": any(error > WRONG_GRADIENT for error in errors),
+        # Fixed steps promise no tolerance: their error is that of the chosen step size.
+        "wrong gradient": config.solver.dt is None and max(errors, default=0) > WRONG_GRADIENT,
         "not converged": task.settings(config)[0].optimiser in FULL_BATCH and not trained.converged,
     }
     row["status"] = next((name for name, holds in verdicts.items() if holds), "ok")

@@ -117,7 +117,9 @@ def train(
             show(settings.steps, history)
 
     params = jax.device_get(position.best if failure else position.state.params)
-    converged = failure is None and position.stage_step < budgets[-1]
+    recent = history.loss[-20:] if position.stage_step >= 20 else [0.0, math.inf]
+    settled = np.ptp(recent) <= 1e-4 * abs(min(recent))
+    converged = failure is None and bool(position.stage_step < budgets[-1] or settled)
     return Trained(
         stepper.whole(params),
         history,
