@@ -27,10 +27,10 @@ class Contender:
     fitted: bool = False  # whether its step limit is cut to what the workload needs
     limit: int | None = None
 
-    def forward(self, work: Workload, mode: str) -> Callable[..., tuple[Array, Array]]:
-        """`(params, y0, rtol) -> (loss, the most trial steps of any sample)`."""
+    def forward(self, work: Workload, mode: str) -> Callable[..., tuple[Array, tuple]]:
+        """`(params, y0, rtol) -> (loss, (ys, the most trial steps of any sample))`."""
 
-        def run(params: PyTree, y0: PyTree, rtol: Any) -> tuple[Array, Array]:
+        def run(params: PyTree, y0: PyTree, rtol: Any) -> tuple[Array, tuple]:
             def solve(field: Callable, y0: PyTree, ts: Array) -> tuple[PyTree, Any]:
                 return self.solver(field, params, y0, ts, rtol, rtol / 100, self.limit)
 
@@ -38,8 +38,10 @@ class Contender:
                 ys, steps = solve(jax.vmap(work.field, (None, 0, None)), y0, work.ts)
             else:
                 ts_axis = 0 if work.ts.ndim == 2 else None
-                ys, steps = jax.vmap(functools.partial(solve, work.field), (0, ts_axis))(y0, work.ts)
-            return loss(ys), jnp.max(steps)
+                ys, steps = jax.vmap(functools.partial(solve, work.field), (0, ts_axis))(
+                    y0, work.ts
+                )
+            return loss(ys), (ys, jnp.max(steps))
 
         return run
 
@@ -53,7 +55,9 @@ class Contender:
 def ours(gradient: Any, **options: Any) -> Solver:
     def solver(field: Any, params: Any, y0: Any, ts: Any, rtol: Any, atol: Any, limit: Any) -> Any:
         accuracy = {"rtol": rtol, "atol": atol, "max_steps": limit}
-        solution = neuralode.solve(field, y0, ts, args=params, gradient=gradient, **accuracy, **options)
+        solution = neuralode.solve(
+            field, y0, ts, args=params, gradient=gradient, **accuracy, **options
+        )
         return solution.ys, solution.stats.steps + solution.stats.rejected
 
     return solver
@@ -99,13 +103,12 @@ def with_odeint(field: Any, params: Any, y0: Any, ts: Any, rtol: Any, atol: Any,
 OURS = Contender("neuralode", "ours", ours("adjoint"))
 OUR_BACKSOLVE = Contender("neuralode backsolve", "our backsolve", ours("backsolve"))
 ODEINT = Contender("jax odeint", "adjoint ODE", with_odeint)
-DIFFRAX = [
-    Contender(f"diffrax {method.__name__} {name}", family, with_diffrax(method, adjoint), fitted)
-    for method in (diffrax.Tsit5, diffrax.Dopri5)
-    for name, family, adjoint, fitted in [
-        ("tuned", "backprop", checkpointed, True),
-        ("default", "backprop", checkpointed, False),
-        ("backsolve", "adjoint ODE", backsolve, False),
-        ("seminorm", "adjoint ODE", seminorm, False),
+DIFFRAX = []
+for method in (diffrax.Tsit5, diffrax.Dopri5):
+    label, backprop = f"diffrax {method.__name__}", with_diffrax(method, checkpointed)
+    DIFFRAX += [
+        Contender(f"{label} tuned", "backprop", backprop, fitted=True),
+        Contender(label, "backprop", backprop),
+        Contender(f"{label} backsolve", "adjoint ODE", with_diffrax(method, backsolve)),
+        Contender(f"{label} seminorm", "adjoint ODE", with_diffrax(method, seminorm)),
     ]
-]

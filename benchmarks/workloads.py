@@ -111,7 +111,9 @@ def convolutional() -> Workload:
     def field(t: Any, y: Array, kernels: list[Array]) -> Array:
         def convolve(x: Array, kernel: Array) -> Array:
             axes = ("NHWC", "HWIO", "NHWC")
-            return jax.lax.conv_general_dilated(x[None], kernel, (1, 1), "SAME", None, None, axes)[0]
+            return jax.lax.conv_general_dilated(x[None], kernel, (1, 1), "SAME", None, None, axes)[
+                0
+            ]
 
         return convolve(jnp.tanh(convolve(y, kernels[0])), kernels[1])
 

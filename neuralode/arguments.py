@@ -82,7 +82,9 @@ def checked_accuracy(rtol: Any, atol: Any, dt: Any, dtmax: Any) -> Accuracy:
         number = isinstance(value, numbers.Real | jax.Array | np.ndarray) and not np.ndim(value)
         if not number or not (is_traced(value) or 0 <= np.asarray(value) < math.inf):
             raise ValueError(f"{name} must be one finite number, zero or more, not {value!r}")
-    return Accuracy(*jax.tree.map(lambda x: x if is_traced(x) else float(x), (rtol, atol, dt, dtmax)))
+    return Accuracy(
+        *jax.tree.map(lambda x: x if is_traced(x) else float(x), (rtol, atol, dt, dtmax))
+    )
 
 
 def check_steps(tableau: Tableau, dt: Any, dtmax: Any, max_steps: Any) -> None:

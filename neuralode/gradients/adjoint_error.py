@@ -25,6 +25,7 @@ from neuralode.stepping.tableau import Tableau
 LEAST_SLACK, MOST_SLACK = 4.0, 30.0
 # With more parameters than this, no one estimate is small by chance in all of them at once.
 FEW_PARAMETERS = 1000
+FORCED_GUARD = 3.0
 ROUNDING_UNITS = 30
 
 
@@ -54,11 +55,11 @@ def step_error(
     """`stages` runs the transposed tableau, and `points_bar` are the cotangents that enter it."""
     moving = [(i, x) for i, x in enumerate(gradient) if x is not None]
     entries = sum(_entries(x, problem.batch.levels[i]) for i, x in moving)
-    probe = _probe(points_bar)
+    probe, forced = _probe(points_bar), problem.system.uses_time
     assert tableau.error is not None
     sources = [(float(weight) * probe)[None] for weight in tableau.error]
     if entries <= FEW_PARAMETERS and tableau.guard is not None:
-        guarded = guard_weight(problem, tableau) * probe * (3 if problem.system.uses_time else 1)
+        guarded = guard_weight(problem, tableau) * probe * (FORCED_GUARD if forced else 1)
         sources = [jnp.stack([x[0], float(w) * guarded]) for x, w in zip(sources, tableau.guard)]
     to_costate, to_gradient = jax.vmap(stages)(sources)
     error_weight = float(np.abs(tableau.error).sum())
@@ -76,7 +77,9 @@ def step_error(
     of_params: list[Array | None] = [None] * len(gradient)
     for i, so_far in moving:
         of_param = estimate([terms[i] for terms in to_gradient])
-        own = _parameter_error(problem, i, of_param, so_far, loss_scale, clock_noise)
+        # Without forcing, all parameters act through the same motion, and vouch for each other.
+        allowed = slack(_entries(so_far, problem.batch.levels[i]) if forced else entries)
+        own = _parameter_error(problem, i, of_param, so_far, allowed, loss_scale, clock_noise)
         ratio = jnp.maximum(ratio, problem.batch.to_samples(own, problem.batch.levels[i]))
         of_params[i] = own
     return StepError(ratio, tuple(of_params), of_costate.size)
@@ -104,6 +107,7 @@ def _parameter_error(
     index: int,
     estimate: Estimate,
     so_far: Array,
+    allowed: float,
     loss_scale: Array,
     clock_noise: Array,
 ) -> Array:
@@ -117,7 +121,7 @@ def _parameter_error(
     clock_noise = along(batch.to_copies(clock_noise, levels, jnp.max), param)
     eps = max(problem.eps, float(jnp.finfo(param.dtype).eps))
     rtol = along(batch.to_copies(problem.rtol[:, 0], levels, jnp.min), param)
-    rtol = jnp.maximum(rtol * slack(_entries(param, levels)), ROUNDING_UNITS * eps)
+    rtol = jnp.maximum(rtol * allowed, ROUNDING_UNITS * eps)
     tolerance = rtol * jnp.abs(so_far) + (rtol + ROUNDING_UNITS * clock_noise) * estimate.size
     tolerance += problem.eps * loss_scale / jnp.maximum(1, jnp.abs(param))
     own_axes = tuple(range(sum(levels), param.ndim))

@@ -91,7 +91,9 @@ class BacksolveStepper:
             of_y, of_costate = h * combine(tableau.error, slopes)
             estimate = Estimate(of_costate, costate_size)
             error += jnp.maximum(
-                state_error(problem, tableau, of_y, both[0], y, jnp.maximum(jnp.abs(y), sample.y_peak)),
+                state_error(
+                    problem, tableau, of_y, both[0], y, jnp.maximum(jnp.abs(y), sample.y_peak)
+                ),
                 costate_error(problem, estimate, sample.costate_peak),
             )
         # One sample's NaN would reach the gradient that all share, so then all try again.

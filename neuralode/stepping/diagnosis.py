@@ -34,9 +34,7 @@ def _refine(problem: Problem, progress: Progress, y: Array) -> Array:
     return jnp.where(stalled & exploded, Status.BLOW_UP, status).astype(jnp.int32)
 
 
-def _slope_and_fastest_rate(
-    problem: Problem, t: Array, y: Array
-) -> tuple[Array, Array]:
+def _slope_and_fastest_rate(problem: Problem, t: Array, y: Array) -> tuple[Array, Array]:
     """Power iteration on the Jacobian, by differences: the field need not be differentiable."""
     nudge = problem.eps**0.5 * (jnp.abs(y).max(axis=1, keepdims=True) + problem.atol)
     start = jnp.broadcast_to(jnp.cos(jnp.arange(y.shape[1], dtype=y.dtype)), y.shape)

@@ -10,7 +10,15 @@ from jaxtyping import Array
 from neuralode.batch import select
 from neuralode.problem import Outcome, Problem, Settings
 from neuralode.solution import Status
-from neuralode.stepping.control import Adaptive, Control, Fixed, first_step, guard_weight, largest, state_error
+from neuralode.stepping.control import (
+    Adaptive,
+    Control,
+    Fixed,
+    first_step,
+    guard_weight,
+    largest,
+    state_error,
+)
 from neuralode.stepping.dense import Step, write_saves
 from neuralode.stepping.diagnosis import diagnose
 from neuralode.stepping.jumps import cross_jump, jumps_around, smooth_stretch

@@ -46,7 +46,8 @@ def draw(seed):
         "frequency": log_uniform(0.3, 30),
         "phase": rng.uniform(0, 2 * np.pi, size) * rng.integers(2),
         "ts": np.array([0, *np.sort(rng.uniform(0, span, 3)), span]),
-        "weights": rng.normal(size=(5, size)) * (rng.random((5, 1)) < [[1], [0.3], [0.3], [0.3], [1]]),
+        "weights": rng.normal(size=(5, size))
+        * (rng.random((5, 1)) < [[1], [0.3], [0.3], [0.3], [1]]),
         "loss_scale": log_uniform(1e-8, 1e8, ()),
     }
     y0 = (centre + offset * rng.normal(size=size)) * state_units
@@ -54,7 +55,9 @@ def draw(seed):
 
 
 def field(t, y, params, constants):
-    matrix, layer, forcing = (params[k] / constants["units"][k] for k in ("matrix", "layer", "forcing"))
+    matrix, layer, forcing = (
+        params[k] / constants["units"][k] for k in ("matrix", "layer", "forcing")
+    )
     x = y / constants["state_units"]
     wave = jnp.sin(constants["frequency"] * t + constants["phase"])
     slope = matrix @ (x - constants["centre"]) + layer @ jnp.tanh(x + 0.5) + forcing * wave
@@ -124,4 +127,6 @@ if __name__ == "__main__":
     errors = np.array([errors_in_rtol(seed) for seed in range(int(sys.argv[1]))])
     for (rtol, _), column in zip(TOLERANCES, errors.T):
         worst = ", ".join(f"{column[i]:.1f} (seed {i})" for i in np.argsort(-column)[:4])
-        print(f"rtol {rtol:g}: error in rtol, bound 100: median {np.median(column):.2f}, worst {worst}")
+        print(
+            f"rtol {rtol:g}: error in rtol, bound 100: median {np.median(column):.2f}, worst {worst}"
+        )

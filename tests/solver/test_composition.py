@@ -38,7 +38,13 @@ def scan(f):
     return lambda p: jax.lax.scan(lambda x, _: (x + f(x), None), p, length=2)[0]
 
 
-TRANSFORMS = {"jit": jax.jit, "grad": jax.grad, "vmap": vmap, "scan": scan, "checkpoint": jax.checkpoint}
+TRANSFORMS = {
+    "jit": jax.jit,
+    "grad": jax.grad,
+    "vmap": vmap,
+    "scan": scan,
+    "checkpoint": jax.checkpoint,
+}
 ORDERS = list(itertools.permutations(TRANSFORMS))
 # Every 11th order puts each transformation both inside and outside of each other one.
 QUICK = set(ORDERS[::11])

@@ -1,0 +1,115 @@
+"""The method: find each contender's loosest accurate tolerance, then time them all in turns."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from benchmarks.contenders import OURS, Contender
+from benchmarks.workloads import WORKLOADS, Workload
+
+LADDER = [10 ** (-rung / 2) for rung in range(2, 21)]  # half decades from 0.1 to 1e-10
+TARGETS = {"float32": 1e-3, "float64": 1e-6}
+
+
+@dataclass
+class Compiled:
+    call: Callable[[], Any]
+    compile_seconds: float | None = None
+    memory_bytes: int | None = None
+
+
+def compiled(function: Callable[..., Any], *arguments: Any) -> Compiled:
+    """Compile time counts tracing and lowering too. Memory is XLA's, beyond inputs and outputs."""
+    start = time.perf_counter()
+    executable = jax.jit(function).lower(*arguments).compile()
+    seconds = time.perf_counter() - start
+    analysis: Any = executable.memory_analysis()
+    return Compiled(
+        lambda: jax.block_until_ready(executable(*arguments)), seconds, analysis.temp_size_in_bytes
+    )
+
+
+def interleaved_seconds(calls: list[Callable[[], Any]], rounds: int = 7) -> list[float]:
+    """Median seconds a call. Contenders take turns, so that drift in the machine hits all alike."""
+
+    def seconds(call: Callable[[], Any], repeats: int) -> float:
+        start = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        return (time.perf_counter() - start) / repeats
+
+    first = [seconds(call, 1) for call in calls]
+    rough = [took if took > 1 else seconds(call, 1) for call, took in zip(calls, first)]
+    samples: list[list[float]] = [[] for _ in calls]
+    for turn in range(rounds):
+        for call, took, own in zip(calls, rough, samples):
+            if took * turn < 2:  # a slow contender needs fewer turns to be known slow
+                own.append(seconds(call, max(1, int(0.03 / took))))
+    return [statistics.median(own) for own in samples]
+
+
+def flat(tree: PyTree) -> np.ndarray:
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)]).astype(float)
+
+
+def relative_error(values: PyTree, reference: np.ndarray) -> float:
+    return float(np.linalg.norm(flat(values) - reference) / np.linalg.norm(reference))
+
+
+@functools.cache
+def workload(name: str) -> Workload:
+    with jax.enable_x64(False):
+        return WORKLOADS[name]()
+
+
+@functools.cache
+def reference(name: str, mode: str) -> tuple[np.ndarray, np.ndarray]:
+    """The solution and the gradient in float64 at rtol 1e-10. The peers' own errors confirm it."""
+    with jax.enable_x64(True):
+        work = workload(name).astype(np.float64)
+        (_, (ys, _)), gradient = jax.jit(OURS.gradient(work, mode))(work.params, work.y0, 1e-10)
+        return flat(ys), flat(gradient)
+
+
+@dataclass
+class Rung:
+    rtol: float
+    error: float
+    steps: int
+
+
+def climb(
+    run: Callable[[float], tuple[PyTree, Any]], right: np.ndarray, target: float
+) -> list[Rung]:
+    """Try each tolerance from the loosest, until the error is within the target."""
+    rungs = []
+    for rtol in LADDER:
+        if not target * 1e-4 <= rtol <= target * 1e3:
+            continue
+        try:
+            values, steps = run(rtol)
+            rungs.append(Rung(rtol, relative_error(values, right), int(steps)))
+        except RuntimeError:  # out of steps, or drifted
+            continue
+        if rungs[-1].error <= target:
+            break
+    return rungs
+
+
+def runner(contender: Contender, work: Workload, mode: str, quantity: str) -> Callable[..., tuple]:
+    """`(params, y0, rtol) -> (the gradient or the solution, steps, loss)`."""
+
+    def run(params: PyTree, y0: PyTree, rtol: Any) -> tuple:
+        if quantity == "solution":
+            return *contender.forward(work, mode)(params, y0, rtol)[1], None
+        (value, (_, steps)), gradient = contender.gradient(work, mode)(params, y0, rtol)
+        return gradient, steps, value
+
+    return run
