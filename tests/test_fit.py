@@ -13,6 +13,7 @@ from scipy.optimize import least_squares
 
 import neuralode
 from neuralode.training.fitting import TrainingError
+from neuralode.training.split import aligned
 from neuralode.training.storage import StorageError
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*had not converged")
@@ -151,6 +152,30 @@ def test_a_network_learns_what_the_mechanism_leaves_out():
         data, lambda t, y: -y, neural=True, learning_rate=0.1, progress=False, **options
     )
     assert float(result.field(0.0, jnp.array([1.0]))[0]) == pytest.approx(2 - 1, abs=0.05)
+
+
+def test_noise_outside_the_fields_domain_does_not_stop_the_fit():
+    ts = np.linspace(0, 6, 25)
+    noise = 0.1 * (-1.0) ** np.arange(25)
+    data = neuralode.from_arrays(ts, np.exp(-ts) + noise, names="y")
+    assert data.row_ys[15] < 0  # where a segment starts
+
+    def decay(t, y, p):
+        return -p["k"] * jnp.exp(jnp.log(y))
+
+    options = {"params": {"k": 0.5}, "initial": {"y": 1}, "segment": 3, "progress": False}
+    best = least_squares(lambda k: np.exp(-k * ts) - data.row_ys[:, 0], [0.5], ftol=1e-14)
+    assert neuralode.fit(data, decay, **options).parameters["k"] == pytest.approx(best.x[0], 1e-4)
+
+
+def test_other_data_is_matched_by_column_name():
+    def table(*names):
+        return neuralode.from_arrays([0, 1], [[1.0, 2.0], [3.0, 4.0]], names=names)
+
+    assert aligned(table("B", "a"), table("a", "b")).row_ys[0].tolist() == [2, 1]
+    assert aligned(table("c", "d"), table("a", "b")).row_ys[0].tolist() == [1, 2]
+    with pytest.raises(ValueError, match="was made for the columns"):
+        aligned(table("b", "c"), table("a", "b"))
 
 
 def test_a_failed_solve_gives_its_reason_and_the_best_fit_before_it():

@@ -6,6 +6,7 @@ import pytest
 
 import neuralode
 from neuralode.training import minibatches
+from neuralode.training.parallel import count_devices
 from neuralode.training.problem import Problem
 from neuralode.training.scaling import pace
 from neuralode.training.settings import FitSettings
@@ -45,6 +46,14 @@ def test_the_horizon_grows_to_the_whole_series_with_one_shape():
     batches = [stage.batches(0) for stage in stages(ragged([50]), segment=0, grow_horizon=True)]
     assert [batch.drive.ts.max() for batch in batches] == pytest.approx(np.arange(4, 50, 5), abs=1)
     assert {batch.targets.shape for batch in batches} == {(1, 50, 1)}
+
+
+@pytest.mark.parametrize(
+    ("examples", "parameters", "devices"), [(32, 4500, 1), (256, 20_000, 4), (2, 10**7, 2)]
+)
+def test_only_large_batches_are_spread_over_devices(examples, parameters, devices, monkeypatch):
+    monkeypatch.setattr(jax, "device_count", lambda: 4)
+    assert count_devices(None, examples, parameters) == devices
 
 
 @pytest.mark.parametrize("by", ["time", "series"])

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from neuralode.training.fitting import TrainingError as TrainingError
     from neuralode.training.fitting import fit as fit
     from neuralode.training.loop import train as train
     from neuralode.training.objective import Objective as Objective
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 # Imported on first use, so that settings can be checked without waiting for JAX.
 _HOMES = {
     "fit": "fitting",
+    "TrainingError": "fitting",
     "train": "loop",
     "Objective": "objective",
     "Stage": "objective",

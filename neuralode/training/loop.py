@@ -135,11 +135,17 @@ def _advance(
     position: Position, stepper: Stepper, settings: LoopSettings
 ) -> tuple[Position, str | None]:
     """Takes one step. On failure, gives the reason and stays put."""
-    batch = stepper.objective.stages[position.stage].batches(position.step)
-    outcome = stepper(position, batch, schedule_factor(settings, position.step))
+    stage = stepper.objective.stages[position.stage]
+    batch = stage.batches(position.step)
+    outcome = stepper(position, batch, stage.rate * schedule_factor(settings, position.step))
     if not outcome.solved and (limit := stepper.larger_limit(position, batch)):
         return position._replace(step_limit=limit), None
     if outcome.verdict == Verdict.FAILED:
+        # An easier stage may be unsolvable where the real problem is not, as when a segment
+        # starts from a noisy value outside the field's domain. Descent has lost nothing by trying.
+        is_last = position.stage == len(stepper.objective.stages) - 1
+        if isinstance(stepper.optimiser, Descent) and not is_last:
+            return _next_stage(position, stepper), None
         return position, f"at step {position.step}: {stepper.explain_failure(position, batch)}"
 
     stepper.history.loss.append(outcome.loss)

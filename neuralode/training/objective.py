@@ -22,6 +22,7 @@ class Stage(NamedTuple):
 
     batches: Batches
     share: float = 1.0
+    rate: float = 1.0  # multiplies the learning rate
 
 
 def _no_data(step: int) -> np.ndarray:

@@ -25,6 +25,7 @@ from neuralode.training.validation import SettingsError
 from neuralode.training.windows import Windows, beginnings, padded_widths, segments
 
 HORIZON_STAGES = 10
+FULL_RATE_SEGMENTS = 4
 MAX_SEGMENTS_A_SERIES = 16  # in a batch
 
 
@@ -151,8 +152,7 @@ class Problem:
 
     def _stages(self) -> list[Stage]:
         """Multiple shooting, then a growing horizon, then the whole series; each if wanted."""
-        settings, data = self.settings, self.fitted
-        stages, left = [], 1.0
+        settings, stages, left = self.settings, [], 1.0
         if settings.segment and settings.shooting_share:
             begin = np.where(self._continues, np.cumsum(self._continues) - 1, -1)
             joins = np.stack([begin, np.roll(begin, -1)], axis=1)
@@ -161,11 +161,16 @@ class Problem:
         if left and settings.grow_horizon:
             left /= 2
             for share in np.arange(1, HORIZON_STAGES) / HORIZON_STAGES:
-                batches = self._batches(beginnings(data, share))
-                stages.append(Stage(batches, left / (HORIZON_STAGES - 1)))
+                stages.append(self._stage_from_start(share, left / (HORIZON_STAGES - 1)))
         if left:
-            stages.append(Stage(self._batches(beginnings(data)), left))
+            stages.append(self._stage_from_start(1.0, left))
         return stages
+
+    def _stage_from_start(self, horizon: float, share: float) -> Stage:
+        windows, segment = beginnings(self.fitted, horizon), self.settings.segment
+        # The same change to the field moves a longer run further, so the steps shrink with it.
+        rate = min(1.0, FULL_RATE_SEGMENTS * segment / windows.lengths.mean()) if segment else 1.0
+        return Stage(self._batches(windows), share, rate)
 
     def _batches(self, windows: Windows, joins: np.ndarray | None = None) -> Any:
         data, size, observed = self.fitted, self.settings.batch_size, self.model.states.observed

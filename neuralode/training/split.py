@@ -82,12 +82,14 @@ def aligned(other: Dataset, data: Dataset) -> Dataset:
         ("covariates", "covariate_names"),
     ]:
         ours, theirs = ([name.casefold() for name in getattr(d, label)] for d in (data, other))
-        if len(ours) != len(theirs):
+        reordered = ours != theirs and set(ours) == set(theirs)
+        moved = any(name in ours and name != own for name, own in zip(theirs, ours))
+        if len(ours) != len(theirs) or (moved and not reordered):
             raise SettingsError(
                 f"the model was made for the columns {list(getattr(data, label))}, but the other "
                 f"data has {list(getattr(other, label))}"
             )
-        if ours != theirs and set(ours) == set(theirs):
+        if reordered:
             changes[values] = getattr(other, values)[:, [theirs.index(name) for name in ours]]
         changes[label] = getattr(data, label)
     if data.origin is not None and other.origin is not None:
