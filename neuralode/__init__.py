@@ -10,12 +10,14 @@ _EXPORTS = {
     "solver": ["solve"],
     "solution": ["Solution", "SolveError", "Stats", "Status", "Work"],
     "reporting": ["failure_reason"],
-    "gradients": ["Adjoint", "Backprop", "Backsolve", "Forward"],
+    "gradients": ["Adjoint", "Backprop", "Backsolve", "Forward", "Reversible"],
+    "hybrid": ["Event", "Impulses"],
+    "steady": ["steady_state"],
     "inputs": ["Input"],
     "models": ["MLPField"],
     "auditing": ["audit"],
     "data": ["DataError", "Dataset", "from_arrays", "from_frame", "read_csv"],
-    "training": ["fit", "load"],
+    "training": ["Fit", "TrainingError", "fit", "load"],
 }
 _HOME = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_HOME)
@@ -23,13 +25,15 @@ __all__ = sorted(_HOME)
 if TYPE_CHECKING:
     from neuralode.auditing import audit
     from neuralode.data import DataError, Dataset, from_arrays, from_frame, read_csv
-    from neuralode.gradients import Adjoint, Backprop, Backsolve, Forward
+    from neuralode.gradients import Adjoint, Backprop, Backsolve, Forward, Reversible
+    from neuralode.hybrid import Event, Impulses
     from neuralode.inputs import Input
     from neuralode.models import MLPField
     from neuralode.reporting import failure_reason
     from neuralode.solution import Solution, SolveError, Stats, Status, Work
     from neuralode.solver import solve
-    from neuralode.training import fit, load
+    from neuralode.steady import steady_state
+    from neuralode.training import Fit, TrainingError, fit, load
 
 
 def __getattr__(name: str) -> Any:

@@ -8,7 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from neuralode.gradients import Gradient
+from neuralode.hybrid import Event, Impulses
 from neuralode.reporting import misplaced_time
+from neuralode.stepping.implicit import MOST_STATES
 from neuralode.stepping.tableau import Tableau
 
 MOST_STEPS = 10**9
@@ -46,12 +49,15 @@ def as_times(values: Any, name: str) -> Any:
     return times
 
 
-def shifted_times(ts: Any, jumps: Any) -> Times:
+def shifted_times(ts: Any, jumps: Any, impulse_times: Any) -> Times:
     ts, jumps = as_times(ts, "ts"), as_times(() if jumps is None else jumps, "jumps").ravel()
     if ts.ndim == 0 or ts.size == 0:
         raise ValueError("ts must list the start and each time to save, such as [0.0, 10.0]")
     if not is_traced(jumps) and np.isnan(jumps).any():
         raise ValueError(f"jumps[{np.argmax(np.isnan(jumps))}] is NaN")
+    if impulse_times is not None:
+        both = [as_times(impulse_times, "the impulses' ts"), jumps]
+        jumps = jnp.concatenate(both) if is_traced(both) else np.concatenate(both)
     if is_traced(ts):
         origin = jax.lax.stop_gradient(ts[0])
         return Times(ts, origin, ts - origin, jumps - origin)
@@ -112,3 +118,39 @@ def fixed_step_count(times: Times, dt: Any) -> int | None:
     if count > MOST_STEPS:
         raise ValueError(f"dt={dt} would take {count:.3g} steps, and the limit is 10**9")
     return count
+
+
+def as_events(event: Any) -> tuple[Event, ...]:
+    events = () if event is None else tuple(event) if isinstance(event, list | tuple) else (event,)
+    if not all(isinstance(one, Event) for one in events):
+        raise TypeError("event must be a neuralode.Event(condition, ...), or a list of them")
+    return events
+
+
+def checked_amounts(impulses: Impulses | None, y0: Any) -> Any:
+    if impulses is None:
+        return None
+    if not isinstance(impulses, Impulses):
+        raise TypeError("impulses must be a neuralode.Impulses(ts, amounts)")
+    times = as_times(impulses.ts, "the impulses' ts").shape
+    amounts = jax.tree.map(lambda _, amount: jnp.asarray(amount), y0, impulses.amounts)
+    for leaf, amount in zip(jax.tree.leaves(y0), jax.tree.leaves(amounts)):
+        if len(times) != 1 or amount.shape != times + np.shape(leaf):
+            raise ValueError(
+                f"impulses need one amount of shape {np.shape(leaf)} for each time, but ts has "
+                f"shape {times} and the amounts have shape {amount.shape}"
+            )
+    return amounts if times[0] else None
+
+
+def check_features(
+    method: Gradient, tableau: Tableau, size: int, events: tuple, impulses: Impulses | None
+) -> None:
+    used = {"events": events, "impulses": impulses, "implicit solvers": tableau.implicit}
+    for feature in filter(used.get, used):
+        method.require(feature)
+    if tableau.implicit and size > MOST_STATES:
+        raise ValueError(
+            f"solver {tableau.name!r} forms a dense Jacobian, and stops at {MOST_STATES} states; "
+            f"this one has {size}. For a batch of states, use jax.vmap"
+        )

@@ -21,6 +21,13 @@ if TYPE_CHECKING:
 Params = tuple[Array, ...]
 
 
+class EventRule(NamedTuple):
+    condition: Callable[..., Array]  # (params, t, y) -> a number
+    # (params, t, t_back, y_back, y) -> y after it; `t + t_back, y + y_back` lies just before it
+    reset: Callable[..., Array]
+    direction: int
+
+
 @dataclasses.dataclass(frozen=True)
 class System:
     """The equations for one sample, in the user's time."""
@@ -29,6 +36,7 @@ class System:
     uses_time: bool
     # (params, index of the jump, time just before it, time just after it, y) -> y after it
     at_jump: Callable[..., Array] | None = None
+    events: tuple[EventRule, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)

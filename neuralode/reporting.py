@@ -22,8 +22,12 @@ ADVICE = {
     Status.STIFF: "the problem is probably stiff: stability kept the steps tiny until max_steps="
     "{max_steps} ran out. Try solver='kvaerno5', or raise max_steps",
     Status.MAX_STEPS: "max_steps={max_steps} ran out. Raise it, or loosen rtol and atol",
-    Status.DRIFT: "gradient='backsolve' could not rebuild the state: solved backwards, it drifts "
+    Status.DRIFT: "this gradient method could not rebuild the state: solved backwards, it drifts "
     "from the forward solution. Use gradient='adjoint', the default",
+    Status.EVENTS_PILE_UP: "events pile up without end. Stop or change the model before the time "
+    "between them vanishes, for instance with a second event at a smallest speed",
+    Status.UNSTABLE: "the reversible scheme has become unstable, as it does where the dynamics "
+    "contract. Use gradient='adjoint', the default",
 }
 BACKWARD_ADVICE = ADVICE | {
     Status.NON_FINITE: "the gradient became NaN or infinite. Look for a point where the field has "

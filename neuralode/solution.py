@@ -1,7 +1,8 @@
 """What a solve returns, and how it fails."""
 
 import enum
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import equinox as eqx
 from jaxtyping import Array, PyTree
@@ -18,6 +19,8 @@ class Status(enum.IntEnum):
     MAX_STEPS = 5
     BAD_TIMES = 6
     DRIFT = 7
+    EVENTS_PILE_UP = 8
+    UNSTABLE = 9
 
 
 class SolveError(RuntimeError):
@@ -49,7 +52,9 @@ class Work(NamedTuple):
 class Solution(eqx.Module):
     """The state at each of `ts`, with time as the first axis of every leaf of `ys`.
 
-    Values that a failed solve never reached are NaN, and `t_reached` is where it stopped.
+    Values that a failed solve never reached are NaN, and `t_reached` is where it stopped. If an
+    event can stop the solve, `event_time` and `event_state` say where (NaN if none did), and
+    `event_index` says which (-1 if none).
     """
 
     ts: Array
@@ -58,7 +63,20 @@ class Solution(eqx.Module):
     status: Array
     t_reached: Array
     stats: Stats
+    event_time: Array | None = None
+    event_state: PyTree = None
+    event_index: Array | None = None
+    trajectory: Callable[[Any], PyTree] | None = None
 
     @property
     def ok(self) -> Array:
         return self.status == Status.OK
+
+    def evaluate(self, t: Any) -> PyTree:
+        """The state at one time or an array of them; NaN outside the span. Needs `dense=True`.
+
+        Each call redoes the solve, so ask for all times at once.
+        """
+        if self.trajectory is None:
+            raise ValueError("to evaluate a solution between its times, solve with dense=True")
+        return self.trajectory(t)

@@ -1,26 +1,20 @@
-"""The entry: check the arguments, put the problem in its one form, solve, and unpack the result."""
+"""The entry: check the arguments, pick the parts, and solve."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, PyTree
+from jaxtyping import ArrayLike, PyTree
 
 from neuralode import arguments
-from neuralode.batch import Batch
-from neuralode.equations import Equations, trace_equations
+from neuralode.assembly import Given, Trajectory, solve_given
+from neuralode.equations import trace_equations
 from neuralode.gradients import Gradient, find_gradient
-from neuralode.gradients.primitive import solve_problem
-from neuralode.inputs import declared_jumps
-from neuralode.problem import Params, Problem, Settings, System
+from neuralode.hybrid import Event, Impulses
+from neuralode.problem import Settings
 from neuralode.reporting import raise_failure
-from neuralode.sharding import retype, untracked, varying_axes
-from neuralode.solution import Solution, Stats, Work
-from neuralode.stepping.forward import evaluations
+from neuralode.solution import Solution, Work
 from neuralode.stepping.tableau import find_tableau
 
 
@@ -38,6 +32,9 @@ def solve(
     gradient: str | Gradient = "adjoint",
     cost: Callable[..., ArrayLike] | None = None,
     jumps: Any = None,
+    event: Event | Sequence[Event] | None = None,
+    impulses: Impulses | None = None,
+    dense: bool = False,
     max_steps: int | None = None,
     throw: bool = True,
     monitor: Callable[[Work], None] | None = None,
@@ -48,12 +45,16 @@ def solve(
         field: An Equinox module or any callable. With `args`, it is called as `field(t, y, args)`.
         y0: Any pytree of real or complex arrays.
         ts: Times that run in one direction. They may repeat.
-        solver: A name such as `"tsit5"`, `"dopri8"` or `"rk4"`, or a diffrax solver.
+        solver: A name such as `"tsit5"`, `"rk4"` or the stiff `"kvaerno5"`, or a diffrax solver.
         rtol, atol: Tolerances for the solution and for its gradient.
         dt, dtmax: Take fixed steps, without error control; or cap the adaptive ones.
-        gradient: `"adjoint"`, `"backsolve"`, `"backprop"` or `"forward"`, or a method's object.
+        gradient: `"adjoint"`, `"backsolve"`, `"backprop"`, `"forward"` or `"reversible"`, or an
+            object such as `Adjoint(budget=...)` that carries a method's options.
         cost: `cost(t, y)`, whose integral from `ts[0]` to `ts[-1]` is returned as `sol.cost`.
         jumps: Times at which the field is discontinuous.
+        event: An `Event`, or several, that stop the solve or reset its state.
+        impulses: Amounts added to the state at known times, such as doses.
+        dense: Allow `sol.evaluate(t)` at any time of the span.
         max_steps: A guard against endless solves. Only `"backprop"` pays for a large one.
         throw: Raise on failure. If False, see `sol.ok` and `sol.status`.
         monitor: Called on the host with the `Work` of each forward and backward pass.
@@ -66,71 +67,30 @@ def solve(
     tableau, method = find_tableau(solver), find_gradient(gradient)
     arguments.check_steps(tableau, dt, dtmax, max_steps)
     accuracy = arguments.checked_accuracy(rtol, atol, dt, dtmax)
-    times = arguments.shifted_times(ts, jumps)
-    equations, params = trace_equations(field, cost, args, y0)
-    if equations.field.uses_time or times.jumps.size:
-        arguments.check_time_resolution(times, equations.layout.dtype)
+    events, amounts = arguments.as_events(event), arguments.checked_amounts(impulses, y0)
+    times = arguments.shifted_times(ts, jumps, None if impulses is None else impulses.ts)
+    equations, start, params = trace_equations(field, cost, events, args, y0)
+    size, dtype = sum(equations.layout.sizes), equations.layout.dtype
+    if equations.field.uses_time:
+        arguments.check_time_resolution(times, dtype)
+    arguments.check_features(method, tableau, size, events, impulses)
 
-    state_bytes = sum(equations.layout.sizes) * equations.layout.dtype.itemsize
-    max_steps = (
-        max_steps or arguments.fixed_step_count(times, dt) or method.default_max_steps(state_bytes)
-    )
-    settings = Settings(tableau, int(max_steps), method, bool(throw), monitor)
-    given = (y0 if cost is None else (y0, 0.0), times, accuracy, params)
+    if max_steps is None:
+        known = None if events else arguments.fixed_step_count(times, dt)
+        max_steps = known or method.default_max_steps(size * dtype.itemsize)
+    max_steps = int(max_steps) + tableau.implicit * len(times.ts)
+    settings = Settings(tableau, max_steps, method, bool(throw), monitor)
+    given = Given(start, times, accuracy, params, amounts)
 
+    # Outside any transformation a failure can be raised as a plain Python error.
+    solution = None
     if throw and not arguments.is_traced(given):
-        # Outside any transformation the failure can be raised as a plain Python error.
-        solution = _solve(equations, dataclasses.replace(settings, throw=False), *given)
-        if not arguments.is_traced(solution):
-            facts = (solution.status, solution.t_reached, solution.ts)
-            raise_failure("forward", settings.max_steps, *map(np.asarray, facts))
-            return solution
-    return _solve(equations, settings, *given)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _solve(
-    equations: Equations,
-    settings: Settings,
-    y0: PyTree,
-    times: arguments.Times,
-    accuracy: arguments.Accuracy,
-    params: Params,
-) -> Solution:
-    layout = equations.layout
-    devices = varying_axes((y0, times, accuracy, params))
-    declared = declared_jumps(equations.field, params)
-    y0, times, accuracy, params, declared = untracked(
-        (y0, times, accuracy, params, declared), devices
-    )
-    y0 = layout.flatten(y0)
-    direction = jnp.where(times.ts[-1] < 0, -1, 1)
-    declared = [knots - times.origin for knots in declared]
-    jumps = jnp.sort(direction * jnp.concatenate([times.jumps, *declared]))
-
-    def row(values: ArrayLike) -> Array:
-        return jnp.asarray(values).astype(layout.dtype)[None]
-
-    rtol, atol, dt, dtmax = jax.tree.map(lambda x: row(jnp.abs(x)), jax.lax.stop_gradient(accuracy))
-    precision = jnp.finfo(layout.dtype)
-    problem = Problem(
-        *map(row, (y0, direction * times.ts, jumps, times.origin, direction)),
-        jnp.maximum(rtol, precision.eps)[:, None],
-        jnp.maximum(atol, precision.tiny / precision.eps)[:, None],
-        dt,
-        dtmax,
-        params,
-        System(equations.field, uses_time=equations.field.uses_time),
-        Batch((), ((),) * len(params)),
-    )
-    # Each jump costs a step, which is not what max_steps guards against.
-    settings = dataclasses.replace(settings, max_steps=settings.max_steps + len(jumps))
-    outcome = solve_problem(problem, settings)
-
-    ys, cost = layout.unflatten(outcome.ys[0]), None
-    if equations.has_cost:
-        ys, cost = ys[0], ys[1][-1]
-    count = evaluations(problem, settings, outcome.steps + outcome.rejected)
-    stats = Stats(outcome.steps[0], outcome.rejected[0], count[0])
-    t_reached = problem.user_time(outcome.t)[0]
-    return retype(Solution(times.given, ys, cost, outcome.status[0], t_reached, stats), devices)
+        solution = solve_given(equations, dataclasses.replace(settings, throw=False), given)
+    if solution is None or arguments.is_traced(solution):
+        solution = solve_given(equations, settings, given)
+    else:
+        facts = (solution.status, solution.t_reached, solution.ts)
+        raise_failure("forward", max_steps, *map(np.asarray, facts))
+    if dense:
+        return dataclasses.replace(solution, trajectory=Trajectory(given, equations, settings))
+    return solution

@@ -33,6 +33,10 @@ class Program:
         return isinstance(other, Program) and self._key == other._key
 
     @property
+    def parameters(self) -> int:
+        return len(self.jaxpr.invars) - 2
+
+    @property
     def uses_time(self) -> bool:
         variable = self.jaxpr.invars[-2]
         used = [*self.jaxpr.outvars, *(x for equation in self.jaxpr.eqns for x in equation.invars)]

@@ -6,9 +6,10 @@ from neuralode.gradients.backprop import Backprop
 from neuralode.gradients.backsolve import Backsolve
 from neuralode.gradients.forward import Forward
 from neuralode.gradients.method import Gradient
+from neuralode.gradients.reversible import Reversible
 
 METHODS: dict[str, type[Gradient]] = {
-    method.name: method for method in (Adjoint, Backsolve, Backprop, Forward)
+    method.name: method for method in (Adjoint, Backsolve, Backprop, Forward, Reversible)
 }
 
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from neuralode.batch import select
-from neuralode.gradients.adjoint_error import StepError, step_error
+from neuralode.gradients.adjoint_error import Linearised, StepError, step_error
 from neuralode.gradients.backward import Pullback, Seed, linearise, pull_through_jump
 from neuralode.gradients.method import Inputs, Moving
 from neuralode.gradients.reverse import ReverseMode
@@ -23,10 +23,10 @@ from neuralode.problem import Outcome, Problem, Settings
 from neuralode.solution import Status
 from neuralode.stepping.control import Adaptive, Control, Retrace, largest
 from neuralode.stepping.dense import Step, point_cotangents, step_containing
-from neuralode.stepping.jumps import smooth_stretch
 from neuralode.stepping.loop import Progress, Trial, march
 from neuralode.stepping.record import Record, integrate_recording, rewind
-from neuralode.stepping.runge_kutta import combine, stage_slopes, total
+from neuralode.stepping.runge_kutta import stage_slopes
+from neuralode.stepping.sums import combine, total
 from neuralode.stepping.tableau import Tableau
 
 # Slow growth, so that one estimate that is small by luck cannot license a far too long step.
@@ -55,6 +55,7 @@ class State(NamedTuple):
     costate: Array
     gradient: Moving
     peak: Array  # the largest that each component of the costate has been
+    events: Array  # how many crossings lie before the costate
 
 
 @dataclass(frozen=True)
@@ -92,23 +93,25 @@ class AdjointStepper:
         h = end - start
 
         # Redo the step forwards, keeping the field's transposed Jacobians at each stage.
-        slope, pullbacks = linearise(problem, self.params)
-        slopes = stage_slopes(
-            tableau, slope, start, h, y, smooth_stretch(problem, start, after=True)
-        )
+        evaluate, pullbacks = linearise(problem, self.params)
+        slopes = stage_slopes(tableau, problem, start, h, y, evaluate=evaluate)
         stages = functools.partial(adjoint_stages, tableau, pullbacks, h)
 
         # The loss reaches the step through its end, and through the saves that lie inside it.
-        through_jump = pull_through_jump(problem, self.params, end, y_end)
+        crossing, events = recorded.crossing, state.events
+        if crossing is not None:
+            # Counted, not timed: a replay may place an event a rounding error away.
+            events, due = crossing.earlier, active & (crossing.earlier < state.events)
+            crossing = select(due, crossing, jax.tree.map(jnp.zeros_like, crossing))
+        through_jump = pull_through_jump(problem, self.params, end, y_end, crossing)
         points_bar = point_cotangents(self.ys_bar, problem.ts, start, end, len(tableau.dense) - 1)
         points_bar[-1] += through_jump(select(active, state.costate, 0))[0]
 
         if problem.dt is None:
-            state_size = jnp.abs(y) + h[:, None] * jnp.abs(slopes[0])
-            clock_noise = jnp.where(h > 0, problem.eps * end / h, 0)
-            error = step_error(
-                problem, tableau, stages, points_bar, *state[1:], state_size, clock_noise
+            step = Linearised(
+                end, h, jnp.abs(y) + h[:, None] * jnp.abs(slopes[0]), stages, pullbacks
             )
+            error = step_error(problem, tableau, step, points_bar, state.gradient, state.peak)
         else:
             exact = jax.tree.map(lambda _: jnp.zeros(()), self.params)
             error = StepError(largest(0 * state.costate), exact, state.peak)
@@ -124,7 +127,7 @@ class AdjointStepper:
                 *(state.gradient, error.of_params, *to_gradient),
             )
             peak = select(accepted, jnp.maximum(state.peak, error.costate_size), state.peak)
-            return State(costate, gradient, peak), None
+            return State(costate, gradient, peak, select(accepted, events, state.events)), None
 
         return Trial(error.ratio, commit)
 
@@ -155,7 +158,7 @@ class Adjoint(ReverseMode):
             return (*march(stepper, progress, state), record)
 
         zero = jnp.zeros_like(problem.y0)
-        state = State(zero, jax.tree.map(jnp.zeros_like, params), zero)
+        state = State(zero, jax.tree.map(jnp.zeros_like, params), zero, jnp.zeros_like(seed.last))
         progress, state, _ = jax.lax.while_loop(
             lambda carry: (remaining(carry[0]) > 0).any(),
             through_window,

@@ -14,10 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from neuralode.batch import Levels, along
+from neuralode.batch import Levels, along, select
+from neuralode.gradients.backward import Pullback
+from neuralode.gradients.method import Moving
 from neuralode.problem import Problem
 from neuralode.stepping.control import guard_weight, largest
-from neuralode.stepping.runge_kutta import combine, total
+from neuralode.stepping.sums import combine, total
 from neuralode.stepping.tableau import Tableau
 
 # The estimate is of the lower-order method, so it overstates the error; and among many entries some
@@ -42,38 +44,55 @@ class StepError(NamedTuple):
     costate_size: Array
 
 
+class Linearised(NamedTuple):
+    """A step as the backward pass sees it."""
+
+    end: Array
+    h: Array
+    state_size: Array  # how large the state is, or gets, in the step
+    stages: Callable[[list[Array]], tuple[list[Array], list[Any]]]  # runs the transposed tableau
+    pullbacks: list[Pullback]
+
+
 def step_error(
     problem: Problem,
     tableau: Tableau,
-    stages: Callable[[list[Array]], tuple[list[Array], list[Any]]],
+    step: Linearised,
     points_bar: list[Array],
-    gradient: tuple[Array | None, ...],
+    gradient: Moving,
     peak: Array,
-    state_size: Array,
-    clock_noise: Array,
 ) -> StepError:
-    """`stages` runs the transposed tableau, and `points_bar` are the cotangents that enter it."""
+    """`points_bar` are the cotangents that enter the step, and `gradient` is that gathered so far."""
     moving = [(i, x) for i, x in enumerate(gradient) if x is not None]
     entries = sum(_entries(x, problem.batch.levels[i]) for i, x in moving)
     probe, forced = _probe(points_bar), problem.system.uses_time
+    if tableau.implicit:
+        # On stiff problems the estimate is of lower order than the error, and overstates it.
+        loosened = jnp.maximum(problem.rtol, problem.rtol ** (2 / 3) / LEAST_SLACK)
+        problem, probe = problem.replace(rtol=loosened), _slow_part(tableau, step, probe)
+
     assert tableau.error is not None
     sources = [(float(weight) * probe)[None] for weight in tableau.error]
     if entries <= FEW_PARAMETERS and tableau.guard is not None:
         guarded = guard_weight(problem, tableau) * probe * (FORCED_GUARD if forced else 1)
         sources = [jnp.stack([x[0], float(w) * guarded]) for x, w in zip(sources, tableau.guard)]
-    to_costate, to_gradient = jax.vmap(stages)(sources)
+    to_costate, to_gradient = jax.vmap(step.stages)(sources)
     error_weight = float(np.abs(tableau.error).sum())
 
     def estimate(terms: list[Array]) -> Estimate:
         size = total([jnp.abs(term[0]) for term in terms]) / error_weight
         return Estimate(jnp.abs(total(terms)).max(axis=0), size)
 
-    of_costate = estimate(to_costate)
-    of_costate = of_costate._replace(size=of_costate.size + jnp.abs(probe))
-    ratio = costate_error(problem, of_costate, peak)
+    error, size = estimate(to_costate)
+    if tableau.implicit:  # the next step damps the stiff part, but the last step has no next
+        slow = _slow_part(tableau, step, total(to_costate)[0])
+        error = select(step.end > step.h, slow, error)
+    size += jnp.abs(probe)
+    ratio = costate_error(problem, Estimate(error, size), peak)
 
-    state_size += problem.atol / problem.rtol
+    state_size = step.state_size + problem.atol / problem.rtol
     loss_scale = jnp.sum(jnp.maximum(peak, jnp.abs(probe)) * state_size, axis=1)
+    clock_noise = jnp.where(step.h > 0, problem.eps * step.end / step.h, 0)
     of_params: list[Array | None] = [None] * len(gradient)
     for i, so_far in moving:
         of_param = estimate([terms[i] for terms in to_gradient])
@@ -82,7 +101,14 @@ def step_error(
         own = _parameter_error(problem, i, of_param, so_far, allowed, loss_scale, clock_noise)
         ratio = jnp.maximum(ratio, problem.batch.to_samples(own, problem.batch.levels[i]))
         of_params[i] = own
-    return StepError(ratio, tuple(of_params), of_costate.size)
+    return StepError(ratio, tuple(of_params), size)
+
+
+def _slow_part(tableau: Tableau, step: Linearised, costate: Array) -> Array:
+    """Damp the modes that decay within the step, by two solves with an implicit stage's matrix."""
+    for _ in range(2):
+        costate += step.pullbacks[1](float(tableau.a[1, 1]) * step.h[:, None] * costate)[0]
+    return costate
 
 
 def costate_error(problem: Problem, estimate: Estimate, peak: Array) -> Array:

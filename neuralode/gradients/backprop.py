@@ -12,7 +12,7 @@ from jaxtyping import Array
 from neuralode.gradients.method import Gradient, Inputs, checked
 from neuralode.problem import Outcome, Problem, Settings
 from neuralode.stepping.dense import Step, write_saves
-from neuralode.stepping.forward import ForwardStepper, Position, begin, finish
+from neuralode.stepping.forward import ForwardStepper, Position, begin, blank_step, finish
 from neuralode.stepping.loop import running, trial_step
 
 DEFAULT_BYTES = 2**23
@@ -33,6 +33,9 @@ class Backprop(Gradient):
         return min(max(DEFAULT_BYTES // (16 * state_bytes), 256), 4096)
 
     def jvp(self, problem: Problem, settings: Settings, tangents: Inputs) -> tuple[Outcome, Array]:
+        if problem.system.events:
+            problem = _first_order_only(problem)
+
         def solve(inputs: Inputs) -> tuple[Array, Outcome]:
             outcome = self._unrolled(inputs.into(problem), settings)
             return outcome.ys, outcome
@@ -55,8 +58,8 @@ class Backprop(Gradient):
                 progress, state, taken = trial_step(stepper, *position)
                 return Position(progress, state), taken
 
-            t, points = position.progress.t, (position.state.y,) * len(settings.tableau.dense)
-            return if_running(position, work, (position, Step(t, t, points)))
+            idle = position, blank_step(problem, settings, position.progress.t)
+            return if_running(position, work, idle)
 
         def window(carry: tuple[Position, Array], _: None) -> tuple[tuple[Position, Array], None]:
             position, ys = carry
@@ -71,4 +74,17 @@ class Backprop(Gradient):
 
         windows = math.ceil(settings.max_steps / length)
         (position, ys), _ = jax.lax.scan(window, begin(problem, settings), length=windows)
-        return finish(problem, settings, position, ys)
+        return finish(problem, position, ys)
+
+
+@jax.custom_jvp
+def _first_order_only(problem: Problem) -> Problem:
+    return problem
+
+
+@_first_order_only.defjvp
+def _refuse(primals: tuple, tangents: tuple) -> tuple:
+    raise ValueError(
+        "gradient='backprop' does not support second derivatives through events. Use "
+        "gradient='adjoint', the default"
+    )

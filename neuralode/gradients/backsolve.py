@@ -20,9 +20,10 @@ from neuralode.problem import Outcome, Problem, Settings
 from neuralode.solution import Status
 from neuralode.stepping.control import Adaptive, Control, Fixed, largest, state_error
 from neuralode.stepping.forward import integrate
-from neuralode.stepping.jumps import cross_jump, jumps_around, pick, smooth_stretch
+from neuralode.stepping.jumps import cross_jump, pick, previous_jump
 from neuralode.stepping.loop import Progress, Trial, march
-from neuralode.stepping.runge_kutta import combine, stage_slopes, total
+from neuralode.stepping.runge_kutta import Stage, stage_slopes
+from neuralode.stepping.sums import combine, total
 
 GROWTH = 4.0
 DRIFT_TOLERANCES = 50
@@ -64,25 +65,22 @@ class BacksolveStepper:
 
     def limit(self, t: Array, state: State) -> Array:
         save_time = pick(self.problem.ts, state[0].save)
-        if not self.problem.jumps.shape[1]:
-            return -save_time
-        return -jnp.maximum(save_time, jumps_around(self.problem, -t, after=False)[0])
+        return -jnp.maximum(save_time, previous_jump(self.problem, -t))
 
     def attempt(self, t: Array, t_next: Array, state: State, active: Array) -> Trial:
         problem, tableau, (sample, gradient) = self.problem, self.settings.tableau, state
         start, end = jnp.where(active, -t, 0), jnp.where(active, -t_next, 0)
         h = (end - start)[:, None]
-        field, pullbacks = linearise(problem, self.params)
+        evaluate, pullbacks = linearise(problem, self.params)
         stage_costates = []
 
-        def augmented(t: Array, both: Array) -> Array:
+        def augmented(stage: Stage, both: Array) -> Array:
             y, costate = both
             stage_costates.append(costate)
-            return jnp.stack([field(t, y), -pullbacks[-1](costate)[0]])
+            return jnp.stack([evaluate(stage, y), -pullbacks[-1](costate)[0]])
 
         both = jnp.stack(select(active, (sample.y, sample.costate), (problem.y0, 0)))
-        bounds = smooth_stretch(problem, start, after=False)
-        slopes = stage_slopes(tableau, augmented, start, h[:, 0], both, bounds)
+        slopes = stage_slopes(tableau, problem, start, h[:, 0], both, evaluate=augmented)
         y, costate = both + h * combine(tableau.b, slopes)
         costate_size = jnp.maximum(jnp.abs(sample.costate), jnp.abs(costate))
 
@@ -151,6 +149,7 @@ class Backsolve(ReverseMode):
     """Rebuild the state backwards beside the costate. Keeps no record; fails if the state drifts."""
 
     name: ClassVar[str] = "backsolve"
+    unsupported: ClassVar[frozenset[str]] = frozenset({"events", "implicit solvers"})
 
     def forward_pass(self, problem: Problem, settings: Settings) -> tuple[Outcome, Outcome]:
         outcome = integrate(problem, settings)

@@ -12,9 +12,11 @@ from neuralode.gradients.method import Inputs, Moving
 from neuralode.problem import Outcome, Problem, Settings
 from neuralode.reporting import report
 from neuralode.solution import Status
+from neuralode.stepping.dense import Crossing
 from neuralode.stepping.jumps import cross_jump, pick
 from neuralode.stepping.loop import Progress
-from neuralode.stepping.runge_kutta import Slope
+from neuralode.stepping.resets import cross_events
+from neuralode.stepping.runge_kutta import Stage
 
 Pullback = Callable[[Array], tuple[Array, Moving]]  # v -> ((df/dy)^T v, (df/dparams)^T v)
 
@@ -71,21 +73,28 @@ def with_stand_ins(problem: Problem, needed: Array) -> Problem:
     return problem.replace(y0=y0, origin=origin, jumps=jumps, params=params)
 
 
-def linearise(problem: Problem, params: Moving) -> tuple[Slope, list[Pullback]]:
-    """The field, and a list to which each call of it adds the pullback at that point."""
+def linearise(problem: Problem, params: Moving) -> tuple[Callable, list[Pullback]]:
+    """A way to evaluate stages, and the list to which it adds the pullback of each."""
     pullbacks: list[Pullback] = []
 
-    def slope(t: Array, y: Array) -> Array:
-        value, pullback = jax.vjp(lambda y, p: problem.with_params(p).slope(t, y), y, params)
+    def evaluate(stage: Stage, y: Array) -> Array:
+        slope, pullback = jax.vjp(lambda y, p: stage(problem.with_params(p), y), y, params)
         pullbacks.append(pullback)
-        return value
+        return slope
 
-    return slope, pullbacks
+    return evaluate, pullbacks
 
 
-def pull_through_jump(problem: Problem, params: Moving, t: Array, y: Array) -> Pullback:
-    """The pullback of whatever happens to the state `y` at `t`: nothing, unless that is a jump."""
-    return jax.vjp(lambda y, p: cross_jump(problem.with_params(p), t, y), y, params)[1]
+def pull_through_jump(
+    problem: Problem, params: Moving, t: Array, y: Array, crossing: Crossing | None = None
+) -> Pullback:
+    """The pullback of whatever happens to the state `y` at `t`: events, a jump, or nothing."""
+
+    def cross(y: Array, params: Moving) -> Array:
+        varied = problem.with_params(params)
+        return cross_jump(varied, t, cross_events(varied, t, y, crossing))
+
+    return jax.vjp(cross, y, params)[1]
 
 
 def conclude(

@@ -9,7 +9,7 @@ from jaxtyping import Array
 from neuralode.batch import select
 from neuralode.problem import Outcome, Problem, Settings
 from neuralode.reporting import report
-from neuralode.stepping.forward import evaluations
+from neuralode.stepping import forward
 
 Moving = tuple[Array | None, ...]  # one entry a parameter; None where it is not differentiated
 
@@ -39,6 +39,7 @@ class Gradient(abc.ABC):
     """
 
     name: ClassVar[str]
+    unsupported: ClassVar[frozenset[str]] = frozenset()
 
     @abc.abstractmethod
     def jvp(self, problem: Problem, settings: Settings, tangents: Inputs) -> tuple[Outcome, Array]:
@@ -47,10 +48,23 @@ class Gradient(abc.ABC):
     def default_max_steps(self, state_bytes: int) -> int:
         return 100_000
 
+    def integrate(self, problem: Problem, settings: Settings) -> Outcome:
+        """The solve when nothing is differentiated."""
+        return forward.integrate(problem, settings)
+
+    def evaluations(self, problem: Problem, settings: Settings, trials: Array) -> Array:
+        return forward.evaluations(problem, settings, trials)
+
+    def require(self, feature: str) -> None:
+        if feature in self.unsupported:
+            raise ValueError(
+                f"gradient={self.name!r} does not support {feature}. Use gradient='adjoint', the default"
+            )
+
 
 def checked(problem: Problem, settings: Settings, outcome: Outcome) -> Outcome:
     """The outcome of a forward pass, which raises when used if the pass failed and should throw."""
-    count = evaluations(problem, settings, outcome.steps + outcome.rejected)
+    count = settings.gradient.evaluations(problem, settings, outcome.steps + outcome.rejected)
     raised = report("forward", problem, settings, outcome, count)
     ys, t = outcome.ys, outcome.t
     ys, t = select(~raised, (ys, t), (jnp.nan, jnp.nan))

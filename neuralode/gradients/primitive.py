@@ -15,7 +15,6 @@ from neuralode.batch import Batch
 from neuralode.gradients.method import checked
 from neuralode.gradients.times import jvp_with_times
 from neuralode.problem import Outcome, Problem, Settings
-from neuralode.stepping.forward import integrate
 
 solve_p = Primitive("neuralode_solve")
 solve_p.multiple_results = True
@@ -29,7 +28,7 @@ def solve_problem(problem: Problem, settings: Settings) -> Outcome:
 
 def _solve(*leaves: Any, tree: Any, settings: Settings) -> Outcome:
     problem = tree.unflatten(leaves)
-    return checked(problem, settings, integrate(problem, settings))
+    return checked(problem, settings, settings.gradient.integrate(problem, settings))
 
 
 def _types(*leaves: Any, tree: Any, settings: Settings) -> Outcome:

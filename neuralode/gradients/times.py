@@ -12,7 +12,6 @@ from jaxtyping import Array
 
 from neuralode.gradients.method import Inputs, checked
 from neuralode.problem import Outcome, Params, Problem, Settings
-from neuralode.stepping.forward import integrate
 from neuralode.stepping.jumps import smooth_stretch
 
 
@@ -20,6 +19,7 @@ def jvp_with_times(problem: Problem, settings: Settings, dot: Any) -> tuple[Outc
     """The outcome and the tangent of its `ys`. `dot` is shaped like `problem`, None where zero."""
     tangents = Inputs(dot.y0, dot.params)
     if dot.jumps is not None and problem.jumps.shape[1]:
+        settings.gradient.require("derivatives in jumps")
         problem = _with_delays(problem)
         delays_dot = problem.batch.unflatten(problem.direction[:, None] * dot.jumps)
         tangents = tangents._replace(params=(*dot.params, delays_dot))
@@ -29,7 +29,7 @@ def jvp_with_times(problem: Problem, settings: Settings, dot: Any) -> tuple[Outc
         tangents = tangents._replace(y0=behind if dot.y0 is None else dot.y0 + behind)
     if not jax.tree.leaves(tangents):
         problem = jax.lax.stop_gradient(problem)
-        return checked(problem, settings, integrate(problem, settings)), None
+        return checked(problem, settings, settings.gradient.integrate(problem, settings)), None
 
     outcome, ys_dot = settings.gradient.jvp(problem, settings, tangents)
     if dot.ts is not None:
@@ -53,10 +53,10 @@ def _with_delays(problem: Problem) -> Problem:
 
     During a short delay the state follows the field from before the jump, not the one after it.
     """
-    system = problem.system
+    system, own = problem.system, len(problem.params)
 
     def at_jump(params: Params, index: Array, before: Array, after: Array, y: Array) -> Array:
-        params, delay = params[:-1], params[-1][index]
+        delay = params[own][index]
         y = y + delay * system.field(params, before, y)
         if system.at_jump is not None:
             y = system.at_jump(params, index, before, after, y)
@@ -64,7 +64,4 @@ def _with_delays(problem: Problem) -> Problem:
 
     delays = problem.batch.unflatten(jnp.zeros(problem.jumps.shape, problem.jumps.dtype))
     problem = problem.add_params((delays,), ((True,) * len(problem.batch.shape),))
-    delayed = dataclasses.replace(
-        system, field=lambda params, t, y: system.field(params[:-1], t, y), at_jump=at_jump
-    )
-    return problem.replace(system=delayed)
+    return problem.replace(system=dataclasses.replace(system, at_jump=at_jump))

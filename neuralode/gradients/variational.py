@@ -13,7 +13,8 @@ from jaxtyping import Array
 
 from neuralode.gradients.method import Inputs
 from neuralode.gradients.primitive import solve_problem
-from neuralode.problem import Params, Problem, Settings
+from neuralode.problem import EventRule, Params, Problem, Settings
+from neuralode.stepping.resets import timed_reset
 
 ROUNDING_UNITS = 1000
 
@@ -39,15 +40,25 @@ def ys_tangent(problem: Problem, settings: Settings, tangents: Inputs) -> Array:
 
             y, tangent = jnp.split(state, 2)
             values = tuple(params[i] for i in moving)
-            return jnp.concatenate(jax.jvp(of, (y, values), (tangent, params[count:])))
+            return jnp.concatenate(
+                jax.jvp(of, (y, values), (tangent, params[count : count + len(moving)]))
+            )
 
         return augmented
 
-    system = problem.system
+    def of_state(rule: EventRule) -> EventRule:
+        reset = with_tangent(timed_reset(problem.system.field, rule))
+        return EventRule(
+            lambda params, t, y: rule.condition(params, t, y[:state_size]),
+            lambda params, t, t_back, y_back, y: reset(params, t, t_back, y_back[:state_size], y),
+            rule.direction,
+        )
+
     system = dataclasses.replace(
-        system,
-        field=with_tangent(system.field),
-        at_jump=None if system.at_jump is None else with_tangent(system.at_jump),
+        problem.system,
+        field=with_tangent(problem.system.field),
+        at_jump=problem.system.at_jump and with_tangent(problem.system.at_jump),
+        events=tuple(map(of_state, problem.system.events)),
     )
     y0_dot = jnp.zeros_like(problem.y0) if tangents.y0 is None else tangents.y0
     augmented = problem.add_params(

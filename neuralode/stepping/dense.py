@@ -8,11 +8,20 @@ from jaxtyping import Array
 
 from neuralode.stepping.jumps import count_before, pick
 from neuralode.stepping.order_conditions import bernstein
-from neuralode.stepping.runge_kutta import total
+from neuralode.stepping.sums import total
 
 # Save times are visited in chunks, so that work grows with steps plus saves, not their product.
 WRITE_CHUNK = 128
 READ_CHUNK = 64
+
+
+class Crossing(NamedTuple):
+    """The events at the end of a step."""
+
+    earlier: Array  # (samples,): how many steps before this one ended at an event
+    fired: Array  # (samples, events)
+    t_back: Array  # from the end to a point just before the crossing
+    y_back: Array
 
 
 class Step(NamedTuple):
@@ -24,10 +33,16 @@ class Step(NamedTuple):
     start: Array  # (samples,)
     end: Array
     points: tuple[Array, ...]  # each (samples, size)
+    crossing: Crossing | None = None
 
     def __call__(self, t: Array) -> Array:
         weights = basis(self.start, self.end, t, len(self.points) - 1)
         return total([weight[..., None] * point for weight, point in zip(weights, self.points)])
+
+    def until(self, t: Array) -> list[Array]:
+        """The control points of the curve's part up to `t`."""
+        parts = (Step(self.start, self.end, self.points[: m + 1]) for m in range(len(self.points)))
+        return [part(t) for part in parts]
 
 
 def basis(start: Array, end: Array, t: Array, degree: int) -> list[Array]:

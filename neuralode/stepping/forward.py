@@ -1,7 +1,7 @@
 """The forward solve: steps are taken a window at a time, and saves are read off each window."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,11 +19,14 @@ from neuralode.stepping.control import (
     largest,
     state_error,
 )
-from neuralode.stepping.dense import Step, write_saves
+from neuralode.stepping.dense import Crossing, Step, write_saves
 from neuralode.stepping.diagnosis import diagnose
-from neuralode.stepping.jumps import cross_jump, jumps_around, smooth_stretch
+from neuralode.stepping.events import Watch, find_events
+from neuralode.stepping.jumps import count_before, cross_jump, next_jump, pick, smooth_stretch
 from neuralode.stepping.loop import Progress, Trial, running, trial_step
-from neuralode.stepping.runge_kutta import combine, control_points, stage_slopes
+from neuralode.stepping.resets import cross_events
+from neuralode.stepping.runge_kutta import control_points, stage_slopes
+from neuralode.stepping.sums import combine
 
 GROWTH = 10.0
 WINDOW_BYTES = 2**20
@@ -32,13 +35,14 @@ WINDOW_BYTES = 2**20
 class State(NamedTuple):
     y: Array
     slope: Array | None  # at y, where the last step's final stage has already given it
+    watch: Watch | None
 
 
 class Position(NamedTuple):
     """All that is needed to go on from some point of a solve."""
 
     progress: Progress
-    state: State
+    state: Any
 
 
 @dataclass(frozen=True)
@@ -63,38 +67,50 @@ class ForwardStepper:
         return t < self.stop
 
     def limit(self, t: Array, state: State) -> Array:
-        if not self.problem.jumps.shape[1]:
-            return self.problem.end
-        return jnp.minimum(jumps_around(self.problem, t, after=True)[1], self.problem.end)
+        limit, ts = next_jump(self.problem, t), self.problem.ts
+        if self.settings.tableau.implicit:  # stiff components do not interpolate well
+            return jnp.minimum(limit, pick(ts, count_before(ts, t, inclusive=True)))
+        return limit
 
     def attempt(self, t: Array, t_next: Array, state: State, active: Array) -> Trial:
         problem, tableau, h = self.problem, self.settings.tableau, t_next - t
         y = cross_jump(problem, t, state.y)
-        bounds = smooth_stretch(problem, t, after=True)
-        slopes = stage_slopes(tableau, problem.slope, t, h, y, bounds, state.slope)
-        points = control_points(tableau, h, y, slopes)
+        slopes = stage_slopes(tableau, problem, t, h, y, first=state.slope)
+        step = Step(t, t_next, tuple(control_points(tableau, h, y, slopes)))
+        error, watch, failure = self.error(h, y, step.points[-1], slopes), None, None
 
-        if tableau.error is None or problem.dt is not None:
-            error = largest(0 * points[-1])
-        else:
-            # Forcing is what can oscillate between the stages without the state showing it.
-            estimate = jnp.abs(combine(tableau.error, slopes))
-            if problem.system.uses_time and tableau.guard is not None:
-                guard = guard_weight(problem, tableau) * combine(tableau.guard, slopes)
-                estimate = jnp.maximum(estimate, jnp.abs(guard))
-            motion = h[:, None] * jnp.maximum(jnp.abs(slopes[0]), jnp.abs(slopes[-1]))
-            error = state_error(problem, tableau, h[:, None] * estimate, y, points[-1], motion)
+        if state.watch is not None:
+            good = active & (error <= 1)
+            step, watch, roughness, piled_up = find_events(
+                problem, step, slopes[0], state.watch, good
+            )
+            error = jnp.maximum(error, roughness**tableau.error_power)
+            failure = jnp.where(piled_up, Status.EVENTS_PILE_UP, Status.OK)
 
         def commit(accepted: Array) -> tuple[State, Step]:
+            y = cross_events(problem, step.end, step.points[-1], step.crossing)
             slope = None if state.slope is None else slopes[tableau.end_stage or 0]
-            step = Step(t, jnp.where(accepted, t_next, t), tuple(points))
-            return select(accepted, State(points[-1], slope), state), step
+            taken = step._replace(end=jnp.where(accepted, step.end, t))
+            return select(accepted, State(y, slope, watch), state), taken
 
-        return Trial(error, commit)
+        return Trial(error, commit, step.end, failure)
+
+    def error(self, h: Array, y: Array, y_new: Array, slopes: list[Array]) -> Array:
+        problem, tableau = self.problem, self.settings.tableau
+        if tableau.error is None or problem.dt is not None:
+            return largest(0 * y_new)
+        estimate = jnp.abs(combine(tableau.error, slopes))
+        # Forcing is what can oscillate between the stages without the state showing it.
+        if problem.system.uses_time and tableau.guard is not None:
+            guard = guard_weight(problem, tableau) * combine(tableau.guard, slopes)
+            estimate = jnp.maximum(estimate, jnp.abs(guard))
+        motion = h[:, None] * jnp.maximum(jnp.abs(slopes[0]), jnp.abs(slopes[-1]))
+        return state_error(problem, tableau, h[:, None] * estimate, y, y_new, motion)
 
 
 def reuses_slope(problem: Problem, settings: Settings) -> bool:
-    return settings.tableau.end_stage is not None and not problem.jumps.shape[1]
+    smooth = not problem.jumps.shape[1] and not problem.system.events
+    return smooth and settings.tableau.end_stage is not None
 
 
 def evaluations(problem: Problem, settings: Settings, trials: Array) -> Array:
@@ -112,12 +128,13 @@ def begin(problem: Problem, settings: Settings) -> tuple[Position, Array]:
     ordered &= ~jnp.isnan(problem.jumps).any(axis=1)
     status = jnp.where(ordered, Status.OK, Status.BAD_TIMES).astype(jnp.int32)
     progress = Progress.start(t, jax.lax.stop_gradient(h))._replace(status=status)
-    state = State(problem.y0, slope if reuses_slope(problem, settings) else None)
+    watch = Watch.start(problem) if problem.system.events else None
+    state = State(problem.y0, slope if reuses_slope(problem, settings) else None, watch)
     ys = jnp.where(problem.ts[..., None] == 0, problem.y0[:, None], jnp.nan)
     return Position(progress, state), ys
 
 
-def finish(problem: Problem, settings: Settings, position: Position, ys: Array) -> Outcome:
+def finish(problem: Problem, position: Position, ys: Array) -> Outcome:
     progress = position.progress
     # Only a loop of fixed length ends while a sample is still running.
     cut_short = (progress.status == Status.OK) & (progress.t < problem.end)
@@ -127,12 +144,23 @@ def finish(problem: Problem, settings: Settings, position: Position, ys: Array) 
     return Outcome(ys, progress.t, status, progress.steps, progress.rejected)
 
 
+def blank_step(problem: Problem, settings: Settings, t: Array) -> Step:
+    """A step of no length at `t`."""
+    zero, crossing = jnp.zeros_like(problem.y0), None
+    if problem.system.events:
+        watch = Watch.start(problem)
+        crossing = Crossing(watch.count, watch.was_positive, zero[:, 0], zero)
+    return Step(t, t, (zero,) * len(settings.tableau.dense), crossing)
+
+
 def empty_window(problem: Problem, settings: Settings, budget: int = WINDOW_BYTES) -> Step:
-    points = len(settings.tableau.dense)
-    step_bytes = points * problem.y0.size * problem.y0.dtype.itemsize
-    length = min(max(budget // max(step_bytes, 1), 8), 32)
-    never = jnp.full((length, len(problem.y0)), jnp.inf, problem.y0.dtype)
-    return Step(never, never, (jnp.zeros((length, *problem.y0.shape), problem.y0.dtype),) * points)
+    step = blank_step(problem, settings, jnp.full_like(problem.end, jnp.inf))
+    length = min(max(budget // max(size_in_bytes(step), 1), 8), 32)
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, (length, *x.shape)), step)
+
+
+def size_in_bytes(tree: Any) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def fill_window(stepper: ForwardStepper, position: Position, window: Step) -> tuple[Position, Step]:
@@ -163,13 +191,16 @@ def advance_window(
     return reached, window, ys
 
 
-def integrate(problem: Problem, settings: Settings) -> Outcome:
-    """Solve, keeping nothing for a backward pass."""
-    stepper = ForwardStepper(problem, settings, problem.end)
-    position, ys = begin(problem, settings)
+def run(stepper: ForwardStepper, position: Position, ys: Array) -> tuple[Position, Array]:
     position, _, ys = jax.lax.while_loop(
         lambda carry: running(stepper, *carry[0]).any(),
         lambda carry: advance_window(stepper, *carry),
-        (position, empty_window(problem, settings), ys),
+        (position, empty_window(stepper.problem, stepper.settings), ys),
     )
-    return finish(problem, settings, position, ys)
+    return position, ys
+
+
+def integrate(problem: Problem, settings: Settings) -> Outcome:
+    """Solve, keeping nothing for a backward pass."""
+    stepper = ForwardStepper(problem, settings, problem.end)
+    return finish(problem, *run(stepper, *begin(problem, settings)))

@@ -20,11 +20,27 @@ def pick(rows: Array, index: Array) -> Array:
     return jax.vmap(lambda row, at: row.at[at].get(mode="clip"))(rows, index)
 
 
-def jumps_around(problem: Problem, t: Array, *, after: bool) -> tuple[Array, Array]:
+def jumps_around(problem: Problem, t: Array, *, after: Array | bool) -> tuple[Array, Array]:
     """The jumps that enclose the smooth stretch just after `t`, or just before it."""
-    count, total = count_before(problem.jumps, t, inclusive=after), problem.jumps.shape[1]
+    t = jax.lax.stop_gradient(t)
+    t = t if after is True else jnp.where(after, t, jnp.nextafter(t, -jnp.inf))
+    count, total = count_before(problem.jumps, t, inclusive=True), problem.jumps.shape[1]
     lower = jnp.where(count > 0, pick(problem.jumps, count - 1), -jnp.inf)
     return lower, jnp.where(count < total, pick(problem.jumps, count), jnp.inf)
+
+
+def next_jump(problem: Problem, t: Array) -> Array:
+    """The first jump after `t`, or else the end."""
+    if not problem.jumps.shape[1]:
+        return problem.end
+    return jnp.minimum(jumps_around(problem, t, after=True)[1], problem.end)
+
+
+def previous_jump(problem: Problem, t: Array) -> Array:
+    """The last jump before `t`, or else the start."""
+    if not problem.jumps.shape[1]:
+        return jnp.zeros_like(t)
+    return jnp.maximum(jumps_around(problem, t, after=False)[0], 0)
 
 
 def beside(problem: Problem, jump: Array, side: int) -> Array:
@@ -33,7 +49,9 @@ def beside(problem: Problem, jump: Array, side: int) -> Array:
     return jnp.where(jnp.isfinite(jump), jump + side * distance, jump)
 
 
-def smooth_stretch(problem: Problem, t: Array, *, after: bool) -> tuple[Array | None, Array | None]:
+def smooth_stretch(
+    problem: Problem, t: Array, *, after: Array | bool
+) -> tuple[Array | None, Array | None]:
     """Bounds for the times at which a step from `t`, or one back from it, evaluates the field."""
     if not problem.jumps.shape[1]:
         return None, None

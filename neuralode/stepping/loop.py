@@ -29,6 +29,8 @@ class Progress(NamedTuple):
 class Trial(NamedTuple):
     error: Array  # per sample: at most one if the step is good enough
     commit: Callable[[Array], tuple[Any, Any]]  # accepted -> (new state, what to record)
+    end: Array | None = None  # if an event cut the step short
+    failure: Array | None = None  # a status that accepting the step brings about
 
 
 class Stepper(Protocol):
@@ -64,7 +66,7 @@ def trial_step(stepper: Stepper, progress: Progress, state: Any) -> tuple[Progre
     state, record = trial.commit(accepted)
 
     h = jnp.where(active, stepper.control.next_size(h, t_next - t, error), h)
-    t = jnp.where(accepted, t_next, t)
+    t = jnp.where(accepted, t_next if trial.end is None else trial.end, t)
     steps, rejected = steps + accepted, rejected + (active & ~accepted)
 
     precision = jnp.finfo(t.dtype)
@@ -73,6 +75,8 @@ def trial_step(stepper: Stepper, progress: Progress, state: Any) -> tuple[Progre
     failure = jnp.where(steps >= stepper.max_steps, Status.MAX_STEPS, Status.OK)
     failure = jnp.where(vanished, cause, failure).astype(status.dtype)
     status = jnp.where(active & stepper.unfinished(t, state), failure, status)
+    if trial.failure is not None:
+        status = jnp.where(accepted & (trial.failure != 0), trial.failure, status).astype(jnp.int32)
     return Progress(t, h, steps, rejected, status), state, record
 
 

@@ -21,6 +21,7 @@ from neuralode.stepping.forward import (
     empty_window,
     fill_window,
     finish,
+    size_in_bytes,
 )
 from neuralode.stepping.loop import running
 
@@ -40,7 +41,7 @@ def integrate_recording(
     """Solve, and keep a record of about `budget` bytes."""
     stepper = ForwardStepper(problem, settings, problem.end)
     position, ys = begin(problem, settings)
-    position_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(position))
+    position_bytes = max(size_in_bytes(position), 1)
     slots = min(max(budget // 2 // position_bytes, FEWEST_CHECKPOINTS), MOST_CHECKPOINTS)
     record = Record(
         empty_window(problem, settings, budget // 2),
@@ -57,7 +58,7 @@ def integrate_recording(
     position, record, ys = jax.lax.while_loop(
         lambda carry: running(stepper, *carry[0]).any(), next_window, (position, record, ys)
     )
-    return finish(problem, settings, position, ys), record
+    return finish(problem, position, ys), record
 
 
 def rewind(problem: Problem, settings: Settings, record: Record, t: Array) -> Record:

@@ -1,41 +1,55 @@
 """One Runge-Kutta step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import Any
 
+import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
+from neuralode.problem import Problem
+from neuralode.stepping.implicit import implicit_slope, newton_inverse
+from neuralode.stepping.jumps import smooth_stretch
+from neuralode.stepping.sums import combine
 from neuralode.stepping.tableau import Tableau
 
-Slope = Callable[[Array, Array], Array]
-Bounds = tuple[Array | None, Array | None]
+# A stage's slope, from the problem and the state that the earlier stages give.
+Stage = Callable[[Problem, Array], Array]
 
-
-def total(terms: Sequence[Array]) -> Array:
-    return sum(terms[1:], terms[0])
-
-
-def combine(weights: np.ndarray | Sequence[float], terms: Sequence[Array]) -> Array:
-    """A weighted sum. Written out, it fuses into one loop and is never rounded to TF32."""
-    used = [float(weight) * term for weight, term in zip(weights, terms) if weight != 0]
-    return total(used) if used else jnp.zeros_like(terms[0])
+_implicit_slope = jax.jit(implicit_slope)  # traced once for all stages
 
 
 def stage_slopes(
     tableau: Tableau,
-    slope: Slope,
+    problem: Problem,
     t: Array,
     h: Array,
     y: Array,
-    bounds: Bounds,
+    *,
     first: Array | None = None,
+    evaluate: Callable[[Stage, Array], Any] | None = None,
 ) -> list[Array]:
-    """The slope of every stage of the step from `(t, y)`. `first` spares one evaluation."""
-    slopes = [slope(jnp.clip(t, *bounds), y) if first is None else first]
-    for row, node in zip(tableau.a[1:], tableau.c[1:]):
-        stage_state = y + h[:, None] * combine(row, slopes)
-        slopes.append(slope(jnp.clip(t + float(node) * h, *bounds), stage_state))
+    """The slope of every stage of the step from `(t, y)`, forwards or backwards.
+
+    `first` spares one evaluation. `evaluate(stage, state)` lets a backward pass watch each stage.
+    """
+    bounds = smooth_stretch(problem, t, after=h >= 0)
+    weight = float(tableau.a[-1, -1]) * h[:, None]
+    if tableau.implicit:
+        inverse = newton_inverse(*jax.lax.stop_gradient((problem, jnp.clip(t, *bounds), y, weight)))
+    slopes = [] if first is None else [first]
+
+    def stage(problem: Problem, base: Array) -> Array:
+        i = len(slopes)
+        time = jnp.clip(t + float(tableau.c[i]) * h if i else t, *bounds)
+        if tableau.a[i, i] == 0:
+            return problem.slope(time, base)
+        guess = jax.lax.stop_gradient(combine(tableau.predictor[i - 1], slopes))
+        return _implicit_slope(problem, base, time, weight, guess, inverse)
+
+    for row in tableau.a[len(slopes) :]:
+        base = y + h[:, None] * combine(row, slopes) if slopes else y
+        slopes.append(stage(problem, base) if evaluate is None else evaluate(stage, base))
     return slopes
 
 

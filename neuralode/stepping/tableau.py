@@ -1,7 +1,7 @@
 """Runge-Kutta coefficients, taken from diffrax and completed with dense output."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,16 @@ import numpy as np
 from neuralode.choices import unknown_choice
 from neuralode.stepping.order_conditions import bernstein, dense_weights, guard_weights, order_of
 
-FROM_DIFFRAX = ("tsit5", "dopri5", "dopri8", "bosh3", "heun", "midpoint", "ralston")
+FROM_DIFFRAX: tuple[str, ...] = (
+    "tsit5",
+    "dopri5",
+    "dopri8",
+    "bosh3",
+    "heun",
+    "midpoint",
+    "ralston",
+)
+FROM_DIFFRAX += ("kvaerno3", "kvaerno4", "kvaerno5")
 # diffrax has no tableau for these two. Neither has an error estimate.
 FIXED_STEP = {
     "euler": ([[0]], [1]),
@@ -28,6 +37,11 @@ class Tableau:
     error: np.ndarray | None  # h error @ k estimates the local error
     order: int
     error_power: int  # the estimate shrinks like h ** error_power
+    predictor: tuple[np.ndarray, ...] = ()  # first guesses for implicit stages, from earlier slopes
+
+    @property
+    def implicit(self) -> bool:
+        return bool(self.a[-1, -1])
 
     @property
     def b(self) -> np.ndarray:
@@ -44,7 +58,7 @@ class Tableau:
         On a step that is far too long, one estimate is small by chance about once in 200 times.
         The two are rarely small together.
         """
-        if self.error is None or self.error_power < 3:
+        if self.error is None or self.error_power < 3 or self.implicit:
             return None
         return guard_weights(self.a, self.error, self.error_power - 2)
 
@@ -87,9 +101,13 @@ def _from_diffrax(solver: Any) -> Tableau:
     a = np.zeros((len(source.b_sol),) * 2)
     for i, row in enumerate(source.a_lower, start=1):
         a[i, :i] = row
-    if source.a_diagonal is not None:
-        a += np.diag(source.a_diagonal)
-    return _complete(solver.__name__.lower(), a, np.array(source.b_sol), np.array(source.b_error))
+    name, weights = solver.__name__.lower(), map(np.array, (source.b_sol, source.b_error))
+    if source.a_diagonal is None:
+        return _complete(name, a, *weights)
+    if source.a_diagonal[0] or np.ptp(source.a_diagonal[1:]):
+        raise ValueError(f"{solver.__name__} is implicit but not of ESDIRK form: use 'kvaerno5'")
+    tableau = _complete(name, a + np.diag(source.a_diagonal), *weights)
+    return replace(tableau, predictor=tuple(source.a_predictor))
 
 
 def _complete(name: str, a: np.ndarray, b: np.ndarray, error: np.ndarray | None) -> Tableau:
@@ -100,7 +118,8 @@ def _complete(name: str, a: np.ndarray, b: np.ndarray, error: np.ndarray | None)
         candidates = (dense_weights(a, b, degree) for degree in range(order, 0, -1))
         dense = next(weights for weights in candidates if weights is not None)
         degree = len(dense) - 1
-        if degree >= order - 1:
+        # An explicit stage would spoil an implicit method, which steps onto its saves instead.
+        if degree >= order - 1 or a[-1, -1]:
             return Tableau(name, a, dense, error, order, error_power)
         row = np.array(bernstein(np.array(node), degree)) @ dense
         a, b = np.pad(np.vstack([a, row]), ((0, 0), (0, 1))), np.append(b, 0)
