@@ -7,6 +7,8 @@ docs/adjoint.md derives these in the same names.
 """
 
 import functools
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -15,7 +17,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from neuralode.batch import select
-from neuralode.gradients.adjoint_error import Linearised, StepError, step_error
+from neuralode.gradients.adjoint_error import ErrorCheck, StepError, Terms
 from neuralode.gradients.backward import Pullback, Seed, linearise, pull_through_jump
 from neuralode.gradients.method import Inputs, Moving
 from neuralode.gradients.reverse import ReverseMode
@@ -31,11 +33,12 @@ from neuralode.stepping.tableau import Tableau
 
 # Slow growth, so that one estimate that is small by luck cannot license a far too long step.
 GROWTH = 2.0
+MOST_STACKED_PARAMETERS = 50_000
 
 
 def adjoint_stages(
     tableau: Tableau, pullbacks: list[Pullback], h: Array, sources: list[Array]
-) -> tuple[list[Array], list[Moving]]:
+) -> Terms:
     """One step of the adjoint ODE: the forward tableau, transposed and run from last to first.
 
     `sources[i]` is the costate that acts on stage i directly. Returns what each stage adds to the
@@ -49,6 +52,14 @@ def adjoint_stages(
         to_costate.insert(0, costate_term)
         to_gradient.insert(0, gradient_term)
     return to_costate, to_gradient
+
+
+def _run(stages: Callable[..., Terms], sources: list[list[Array]], stacked: bool) -> list[Terms]:
+    """Run several sets of sources through the stages. Stacked, they share small matrix products."""
+    if len(sources) == 1 or not stacked:
+        return [stages(x) for x in sources]
+    terms = jax.vmap(stages)([jnp.stack(same_stage) for same_stage in zip(*sources)])
+    return [jax.tree.map(operator.itemgetter(i), terms) for i in range(len(sources))]
 
 
 class State(NamedTuple):
@@ -107,29 +118,40 @@ class AdjointStepper:
         points_bar = point_cotangents(self.ys_bar, problem.ts, start, end, len(tableau.dense) - 1)
         points_bar[-1] += through_jump(select(active, state.costate, 0))[0]
 
-        if problem.dt is None:
-            step = Linearised(
-                end, h, jnp.abs(y) + h[:, None] * jnp.abs(slopes[0]), stages, pullbacks
-            )
-            error = step_error(problem, tableau, step, points_bar, state.gradient, state.peak)
-        else:
+        def sources(entering: list[Array]) -> list[Array]:
+            return [combine(weights, entering) for weights in tableau.dense.T]
+
+        solved = None
+        if problem.dt is not None:
             exact = jax.tree.map(lambda _: jnp.zeros(()), self.params)
             error = StepError(largest(0 * state.costate), exact, state.peak)
+        else:
+            size = jnp.abs(y) + h[:, None] * jnp.abs(slopes[0])
+            check = ErrorCheck(
+                problem, tableau, pullbacks, end, h, size, points_bar, state.gradient, state.peak
+            )
+            # Samples add to one gradient, so each must pass its check first. One alone need not wait.
+            alone, stacked = len(y) == 1, check.entries <= MOST_STACKED_PARAMETERS
+            results = _run(stages, check.sources() + [sources(points_bar)] * alone, stacked)
+            solved = results.pop() if alone else None
+            error = check.judge(results)
 
         def commit(accepted: Array) -> tuple[State, None]:
             entering = select(accepted, points_bar, [0] * len(points_bar))
-            to_costate, to_gradient = stages([combine(w, entering) for w in tableau.dense.T])
+            to_costate, to_gradient = solved or stages(sources(entering))
             to_gradient.append(through_jump(select(accepted, state.costate, 0))[1])
             costate = select(accepted, total([*entering, *to_costate]), state.costate)
             # A rejected step adds zero times its Jacobian, which need not be finite.
             gradient = jax.tree.map(
-                lambda so_far, ratio, *terms: so_far + select(ratio <= 1, total(terms), 0),
+                lambda so_far, ratio, *terms: so_far + select((ratio <= 1) & accepted.any(), total(terms), 0),
                 *(state.gradient, error.of_params, *to_gradient),
             )
             peak = select(accepted, jnp.maximum(state.peak, error.costate_size), state.peak)
             return State(costate, gradient, peak, select(accepted, events, state.events)), None
 
-        return Trial(error.ratio, commit)
+        # A whole forward step that passes speaks for the next whole one, whatever its length.
+        whole = (start == recorded.start) & (end == recorded.end) & (error.ratio <= 1)
+        return Trial(jnp.where(whole, 0, error.ratio), commit)
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ entry of that is judged against its own size, so neither the scale of the loss n
 state or a parameter matter. The only floors are set by rounding.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
@@ -26,7 +26,7 @@ from neuralode.stepping.tableau import Tableau
 # are near zero by chance. An array of n entries may exceed rtol by sqrt(n), within these bounds.
 LEAST_SLACK, MOST_SLACK = 4.0, 30.0
 # With more parameters than this, no one estimate is small by chance in all of them at once.
-FEW_PARAMETERS = 1000
+FEW_PARAMETERS, FEW_FORCED = 100, 1000
 FORCED_GUARD = 3.0
 ROUNDING_UNITS = 30
 
@@ -44,88 +44,102 @@ class StepError(NamedTuple):
     costate_size: Array
 
 
-class Linearised(NamedTuple):
-    """A step as the backward pass sees it."""
+Terms = tuple[list[Array], list[Moving]]  # what each stage adds to the costate and to the gradient
 
+
+@dataclass(frozen=True)
+class ErrorCheck:
+    """The check of one step: `sources` go through the adjoint's stages, and `judge` reads the result."""
+
+    problem: Problem
+    tableau: Tableau
+    pullbacks: list[Pullback]
     end: Array
     h: Array
     state_size: Array  # how large the state is, or gets, in the step
-    stages: Callable[[list[Array]], tuple[list[Array], list[Any]]]  # runs the transposed tableau
-    pullbacks: list[Pullback]
+    points_bar: list[Array]  # the cotangents that enter the step
+    gradient: Moving  # gathered so far
+    peak: Array
 
+    @functools.cached_property
+    def probe(self) -> Array:
+        """One costate that stands for all that enter. Uneven weights keep it from cancelling."""
+        sizes = [jnp.abs(x) for x in self.points_bar]
+        size = combine(np.linspace(0, 1, len(sizes)) ** 0.3, sizes)
+        return self._slow_part(jnp.copysign(size, total(self.points_bar[1:])))
 
-def step_error(
-    problem: Problem,
-    tableau: Tableau,
-    step: Linearised,
-    points_bar: list[Array],
-    gradient: Moving,
-    peak: Array,
-) -> StepError:
-    """`points_bar` are the cotangents that enter the step, and `gradient` is that gathered so far."""
-    moving = [(i, x) for i, x in enumerate(gradient) if x is not None]
-    entries = sum(_entries(x, problem.batch.levels[i]) for i, x in moving)
-    probe, forced = _probe(points_bar), problem.system.uses_time
-    if tableau.implicit:
-        # On stiff problems the estimate is of lower order than the error, and overstates it.
-        loosened = jnp.maximum(problem.rtol, problem.rtol ** (2 / 3) / LEAST_SLACK)
-        problem, probe = problem.replace(rtol=loosened), _slow_part(tableau, step, probe)
+    @property
+    def entries(self) -> int:
+        pairs = zip(self.gradient, self.problem.batch.levels)
+        return sum(_entries(x, levels) for x, levels in pairs if x is not None)
 
-    assert tableau.error is not None
-    sources = [(float(weight) * probe)[None] for weight in tableau.error]
-    if entries <= FEW_PARAMETERS and tableau.guard is not None:
-        guarded = guard_weight(problem, tableau) * probe * (FORCED_GUARD if forced else 1)
-        sources = [jnp.stack([x[0], float(w) * guarded]) for x, w in zip(sources, tableau.guard)]
-    to_costate, to_gradient = jax.vmap(step.stages)(sources)
-    error_weight = float(np.abs(tableau.error).sum())
+    def sources(self) -> list[list[Array]]:
+        """For each estimate, the costate that acts on each stage."""
+        tableau, forced = self.tableau, self.problem.system.uses_time
+        assert tableau.error is not None
+        rules = [(tableau.error, self.probe)]
+        if self.entries <= (FEW_FORCED if forced else FEW_PARAMETERS) and tableau.guard is not None:
+            weight = guard_weight(self.problem, tableau) * (FORCED_GUARD if forced else 1)
+            rules.append((tableau.guard, weight * self.probe))
+        return [[float(weight) * probe for weight in weights] for weights, probe in rules]
 
-    def estimate(terms: list[Array]) -> Estimate:
-        size = total([jnp.abs(term[0]) for term in terms]) / error_weight
-        return Estimate(jnp.abs(total(terms)).max(axis=0), size)
+    def judge(self, results: list[Terms]) -> StepError:
+        problem, tableau = self.problem, self.tableau
+        assert tableau.error is not None
+        error_weight = float(np.abs(tableau.error).sum())
+        if tableau.implicit:
+            # On stiff problems the estimate is of lower order than the error, and overstates it.
+            loosened = jnp.maximum(problem.rtol, problem.rtol ** (2 / 3) / LEAST_SLACK)
+            problem = problem.replace(rtol=loosened)
 
-    error, size = estimate(to_costate)
-    if tableau.implicit:  # the next step damps the stiff part, but the last step has no next
-        slow = _slow_part(tableau, step, total(to_costate)[0])
-        error = select(step.end > step.h, slow, error)
-    size += jnp.abs(probe)
-    ratio = costate_error(problem, Estimate(error, size), peak)
+        def estimate(rules: list[list[Array]]) -> Estimate:
+            error = functools.reduce(jnp.maximum, (jnp.abs(total(terms)) for terms in rules))
+            return Estimate(error, total([jnp.abs(term) for term in rules[0]]) / error_weight)
 
-    state_size = step.state_size + problem.atol / problem.rtol
-    loss_scale = jnp.sum(jnp.maximum(peak, jnp.abs(probe)) * state_size, axis=1)
-    clock_noise = jnp.where(step.h > 0, problem.eps * step.end / step.h, 0)
-    of_params: list[Array | None] = [None] * len(gradient)
-    for i, so_far in moving:
-        of_param = estimate([terms[i] for terms in to_gradient])
+        error, size = estimate([to_costate for to_costate, _ in results])
+        if tableau.implicit:  # the next step damps the stiff part, but the last step has no next
+            error = select(self.end > self.h, self._slow_part(total(results[0][0])), error)
+        size += jnp.abs(self.probe)
+        ratio = costate_error(problem, Estimate(error, size), self.peak, self._slack(size.shape[1]))
+
+        state_size = self.state_size + problem.atol / problem.rtol
+        loss_scale = jnp.sum(jnp.maximum(self.peak, jnp.abs(self.probe)) * state_size, axis=1)
+        clock_noise = jnp.where(self.h > 0, problem.eps * self.end / self.h, 0)
+        of_params: list[Array | None] = [None] * len(self.gradient)
+        for i, (so_far, levels) in enumerate(zip(self.gradient, problem.batch.levels)):
+            if so_far is None:
+                continue
+            found = estimate([[cast(Array, x[i]) for x in terms] for _, terms in results])
+            allowed = self._slack(_entries(so_far, levels))
+            own = _parameter_error(problem, i, found, so_far, allowed, loss_scale, clock_noise)
+            ratio, of_params[i] = jnp.maximum(ratio, problem.batch.to_samples(own, levels)), own
+        return StepError(ratio, tuple(of_params), size)
+
+    def _slack(self, entries: int) -> float:
         # Without forcing, all parameters act through the same motion, and vouch for each other.
-        allowed = slack(_entries(so_far, problem.batch.levels[i]) if forced else entries)
-        own = _parameter_error(problem, i, of_param, so_far, allowed, loss_scale, clock_noise)
-        ratio = jnp.maximum(ratio, problem.batch.to_samples(own, problem.batch.levels[i]))
-        of_params[i] = own
-    return StepError(ratio, tuple(of_params), size)
+        return slack(entries if self.problem.system.uses_time else max(entries, self.entries))
+
+    def _slow_part(self, costate: Array) -> Array:
+        """Damp the modes that decay within an implicit step, by two solves with a stage's matrix."""
+        for _ in range(2 * self.tableau.implicit):
+            costate += self.pullbacks[1](float(self.tableau.a[1, 1]) * self.h[:, None] * costate)[0]
+        return costate
 
 
-def _slow_part(tableau: Tableau, step: Linearised, costate: Array) -> Array:
-    """Damp the modes that decay within the step, by two solves with an implicit stage's matrix."""
-    for _ in range(2):
-        costate += step.pullbacks[1](float(tableau.a[1, 1]) * step.h[:, None] * costate)[0]
-    return costate
+def costate_error(problem: Problem, estimate: Estimate, peak: Array, allowed: float) -> Array:
+    """Relative control, until a component has decayed to `atol` times its own `peak`.
 
-
-def costate_error(problem: Problem, estimate: Estimate, peak: Array) -> Array:
-    """Relative control, until a component has decayed to `atol` times its own `peak`."""
-    rtol = jnp.maximum(problem.rtol * slack(peak.shape[1]), ROUNDING_UNITS * problem.eps)
-    rounding = problem.eps * estimate.size.max(axis=1, keepdims=True)
-    return largest(_ratio(estimate.error, rtol * (estimate.size + problem.atol * peak) + rounding))
+    Errors in the costate carry on to later steps, so its largest entries get the least slack.
+    """
+    size = estimate.size + problem.atol * peak
+    most = size.max(axis=1, keepdims=True)
+    tolerance = problem.rtol * jnp.minimum(allowed * size, LEAST_SLACK * most)
+    rounding = problem.eps * (ROUNDING_UNITS * size + most)
+    return largest(_ratio(estimate.error, tolerance + rounding))
 
 
 def slack(entries: int) -> float:
     return min(max(entries**0.5, LEAST_SLACK), MOST_SLACK)
-
-
-def _probe(points_bar: list[Array]) -> Array:
-    """One costate that stands for all that enter the step. Uneven weights keep it from cancelling."""
-    sizes = [jnp.abs(x) for x in points_bar]
-    return jnp.copysign(combine(np.linspace(0, 1, len(sizes)) ** 0.3, sizes), total(points_bar[1:]))
 
 
 def _parameter_error(

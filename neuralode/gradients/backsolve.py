@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from neuralode.batch import select
-from neuralode.gradients.adjoint_error import Estimate, costate_error
+from neuralode.gradients.adjoint_error import Estimate, costate_error, slack
 from neuralode.gradients.backward import Seed, linearise, pull_through_jump
 from neuralode.gradients.method import Inputs, Moving
 from neuralode.gradients.reverse import ReverseMode
@@ -92,7 +92,7 @@ class BacksolveStepper:
                 state_error(
                     problem, tableau, of_y, both[0], y, jnp.maximum(jnp.abs(y), sample.y_peak)
                 ),
-                costate_error(problem, estimate, sample.costate_peak),
+                costate_error(problem, estimate, sample.costate_peak, slack(y.shape[1])),
             )
         # One sample's NaN would reach the gradient that all share, so then all try again.
         error = jnp.where(jnp.isfinite(error).all(where=active), error, jnp.maximum(error, 1.01))
