@@ -20,20 +20,23 @@ TARGETS = {"float32": 1e-3, "float64": 1e-6}
 
 @dataclass
 class Compiled:
-    call: Callable[[], Any]
+    function: Callable[..., Any]
+    arguments: tuple = ()
     compile_seconds: float | None = None
     memory_bytes: int | None = None
+
+    def call(self) -> Any:
+        return jax.block_until_ready(self.function(*self.arguments))
 
 
 def compiled(function: Callable[..., Any], *arguments: Any) -> Compiled:
     """Compile time counts tracing and lowering too. Memory is XLA's, beyond inputs and outputs."""
+    arguments = jax.tree.map(jax.numpy.asarray, arguments)
     start = time.perf_counter()
     executable = jax.jit(function).lower(*arguments).compile()
     seconds = time.perf_counter() - start
     analysis: Any = executable.memory_analysis()
-    return Compiled(
-        lambda: jax.block_until_ready(executable(*arguments)), seconds, analysis.temp_size_in_bytes
-    )
+    return Compiled(executable, arguments, seconds, analysis.temp_size_in_bytes)
 
 
 def interleaved_seconds(calls: list[Callable[[], Any]], rounds: int = 7) -> list[float]:

@@ -14,6 +14,7 @@ from benchmarks.contenders import DIFFRAX, ODEINT, OUR_BACKSOLVE, OURS, Contende
 from benchmarks.measure import Compiled, Rung
 from benchmarks.workloads import Workload
 
+RATIOS = ["speed", "over adjoints", "backsolve", "compile", "memory"]
 KEYS = ["workload", "mode", "precision"]
 
 
@@ -36,8 +37,13 @@ def at_equal_accuracy(
         seconds = dict(zip(ready, measure.interleaved_seconds([x.call for x in ready.values()])))
     rows = []
     for label, family, rung, program in entries:
-        row = dict(zip(KEYS, (name, mode, precision)), contender=label, family=family)
+        row: dict[str, Any] = dict(
+            zip(KEYS, (name, mode, precision)), contender=label, family=family
+        )
         if rung is not None and program is not None:
+            if family == "ours" and quantity == "gradient" and work.flops:
+                # Six stages a step, evaluated twice and pulled back twice at double cost.
+                row["gflops"] = 36e-9 * rung.steps * work.flops * work.samples / seconds[label]
             row |= vars(rung) | {"seconds": seconds[label]}
             row |= {
                 "compile_seconds": program.compile_seconds,
@@ -50,33 +56,56 @@ def at_equal_accuracy(
 def _jax_entries(
     contenders: list[Contender], work: Workload, mode: str, quantity: str, right: Any, target: float
 ) -> Iterator[tuple[str, str, Rung | None, Compiled | None]]:
-    def build(contender: Contender, rtol: float) -> Compiled:
-        run = measure.runner(contender, work, mode, quantity)
-        return measure.compiled(lambda params, y0: run(params, y0, rtol), work.params, work.y0)
-
     @functools.cache
-    def loosest(solver: Callable, traceable: bool) -> Rung | None:
+    def search(solver: Callable) -> tuple[Rung | None, Compiled | None]:
         """Shared by the settings of one solver: a step limit does not change the result."""
-        contender = Contender("", "", solver)
-        if traceable:
-            run = jax.jit(measure.runner(contender, work, mode, quantity))
-            rungs = measure.climb(lambda rtol: run(work.params, work.y0, rtol)[:2], right, target)
-        else:
-            rungs = measure.climb(lambda rtol: build(contender, rtol).call()[:2], right, target)
-        return rungs[-1] if rungs and rungs[-1].error <= target else None
+        at = _at_tolerance(Contender("", "", solver), work, mode, quantity)
+        rungs = measure.climb(lambda rtol: at(rtol).call()[:2], right, target)
+        return (
+            (rungs[-1], at(rungs[-1].rtol)) if rungs and rungs[-1].error <= target else (None, None)
+        )
 
     for contender in contenders:
-        rung = loosest(contender.solver, contender is not ODEINT)
-        program = None if rung is None else build(contender.fit_to(rung.steps), rung.rtol)
-        if rung is not None and program is not None:
-            rung = replace(rung, error=measure.relative_error(program.call()[0], right))
+        rung, program = search(contender.solver)
+        if rung is not None and contender.fitted:
+            program = _at_tolerance(contender.fit_to(rung.steps), work, mode, quantity)(rung.rtol)
         yield contender.name, contender.family, rung, program
+
+
+def _at_tolerance(
+    contender: Contender, work: Workload, mode: str, quantity: str
+) -> Callable[[float], Compiled]:
+    """The tolerance is an argument of the compiled program, except that odeint needs it fixed."""
+    run = measure.runner(contender, work, mode, quantity)
+    if contender.solver is ODEINT.solver:
+        return functools.cache(
+            lambda rtol: measure.compiled(lambda *x: run(*x, rtol), work.params, work.y0)
+        )
+    program = measure.compiled(run, work.params, work.y0, 1e-3)
+    return lambda rtol: replace(program, arguments=(work.params, work.y0, jax.numpy.asarray(rtol)))
+
+
+def work_precision_rows(name: str, mode: str, precision: str) -> Iterator[dict[str, Any]]:
+    right = measure.reference(name, mode)[1]
+    with jax.enable_x64(precision == "float64"):
+        work, programs = measure.workload(name).astype(precision), []
+        for contender in (OURS, DIFFRAX[0].fit_to(255)):
+            at = _at_tolerance(contender, work, mode, "gradient")
+            ladder = measure.LADDER[: 14 if precision == "float64" else 10 : 2]
+            programs += [(contender.name, rtol, at(rtol)) for rtol in ladder]
+        seconds = measure.interleaved_seconds([x.call for *_, x in programs], rounds=3)
+        errors = [measure.relative_error(x.call()[0], right) for *_, x in programs]
+    for (label, rtol, _), took, error in zip(programs, seconds, errors):
+        yield {"workload": name, "contender": label, "rtol": rtol, "error": error, "seconds": took}
 
 
 def gradient_rows(name: str, mode: str, precision: str, adjoints: bool) -> list[dict[str, Any]]:
     contenders = [OURS, OUR_BACKSOLVE, *DIFFRAX, ODEINT]
-    if not adjoints:
-        contenders = [x for x in contenders if x is OURS or x.fitted]
+    # Under vmap their adjoints hold a gradient for each sample and stage: many gigabytes on `wide`.
+    work = measure.workload(name)
+    too_large = mode == "per-sample" and work.samples * len(measure.flat(work.params)) > 2e7
+    if too_large or not adjoints:
+        contenders = [x for x in contenders if x.family in ("ours", "backprop")]
     return at_equal_accuracy(name, mode, precision, "gradient", contenders)
 
 
@@ -98,6 +127,7 @@ def ratios(rows: pd.DataFrame) -> pd.DataFrame:
             {
                 "ours ms": 1e3 * ours.seconds,
                 "error": ours.error,
+                "GFLOP/s": ours.get("gflops"),
                 "best peer": best.contender,
                 "peer ms": 1e3 * best.seconds,
                 "peer error": best.error,

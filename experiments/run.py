@@ -36,8 +36,11 @@ def run(config: Config, out_dir: str | Path) -> dict[str, Any]:
     check_folder(folder, config)
     task, wide = make_task(config)
     settings, tolerances = task.settings(config)
-    if settings.optimiser == "least_squares" and "backsolve" in config.methods:
-        raise SettingsError("least_squares needs forward mode, which backsolve lacks; use lbfgs")
+    backward_only = {"backsolve", "reversible"}.intersection(config.methods)
+    if settings.optimiser == "least_squares" and backward_only:
+        raise SettingsError(
+            f"least_squares uses forward mode, so it never runs {min(backward_only)}; use lbfgs"
+        )
     if is_leader():
         claim_folder(folder, config)
 

@@ -27,9 +27,22 @@ from neuralode.training.validation import (
 MAX_GENERATED_ROWS = 20_000_000
 MAX_AUDITS = 10_000
 
-Method = Annotated[Literal["adjoint", "backsolve", "backprop", "forward"], AnyCase]
+Method = Annotated[Literal["adjoint", "backsolve", "backprop", "forward", "reversible"], AnyCase]
 SolverName = Annotated[
-    Literal["tsit5", "dopri5", "dopri8", "bosh3", "heun", "midpoint", "ralston", "rk4", "euler"],
+    Literal[
+        "tsit5",
+        "dopri5",
+        "dopri8",
+        "bosh3",
+        "heun",
+        "midpoint",
+        "ralston",
+        "rk4",
+        "euler",
+        "kvaerno3",
+        "kvaerno4",
+        "kvaerno5",
+    ],
     AnyCase,
 ]
 
@@ -126,6 +139,6 @@ class Config(Section):
         tables = dict(self.data) | dict(self.model) | dict(self.solver) | dict(self.train)
         shared = {key: value for key, value in tables.items() if key in FitSettings.model_fields}
         # Every method gets the same optimiser, so it is chosen for the one that can do least.
-        gradient = "backsolve" if "backsolve" in self.methods else self.methods[0]
+        gradient = max(self.methods, key=lambda method: method in ("backsolve", "reversible"))
         own = {"seed": self.seed, "precision": self.precision, "solver": self.solver.name}
         return FitSettings.model_validate(shared | own | {"gradient": gradient})

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -43,8 +43,8 @@ def as_times(values: Any, name: str) -> Any:
         raise TypeError(f"{name} must hold real numbers, not {times.dtype}")
     if times.ndim > 1:
         raise ValueError(
-            f"{name} must have one axis, not shape {times.shape}. For times that differ from sample "
-            "to sample, use jax.vmap"
+            f"{name} must have one axis, not shape {times.shape}. For times that differ from "
+            "sample to sample, use jax.vmap"
         )
     return times
 
@@ -85,7 +85,9 @@ def check_time_resolution(times: Times, dtype: np.dtype) -> None:
 
 def checked_accuracy(rtol: Any, atol: Any, dt: Any, dtmax: Any) -> Accuracy:
     for name, value in (("rtol", rtol), ("atol", atol)):
-        number = isinstance(value, numbers.Real | jax.Array | np.ndarray) and not np.ndim(value)
+        number = isinstance(value, numbers.Real | jax.Array | np.ndarray) and not jnp.ndim(
+            cast(Any, value)
+        )
         if not number or not (is_traced(value) or 0 <= np.asarray(value) < math.inf):
             raise ValueError(f"{name} must be one finite number, zero or more, not {value!r}")
     return Accuracy(

@@ -18,8 +18,8 @@ from neuralode.tracing import Program, trace
 class FullState(NamedTuple):
     """The user's state, and what is solved for beside it.
 
-    An event that stops the solve is a reset that sets `stopped`, after which nothing moves. Its time
-    and state are then just final values, with derivatives like any others.
+    An event that stops the solve is a reset that sets `stopped`, after which nothing moves. Its
+    time and state are then just final values, with derivatives like any others.
     """
 
     y: PyTree
@@ -102,7 +102,7 @@ def trace_equations(
 def _event_functions(event: Event, index: int, args: Any, own: Layout) -> tuple[Callable, Callable]:
     def condition(t: Array, state: FullState) -> Array:
         value = _scalar(with_args(event.condition, args, "condition")(t, state.y), "a condition")
-        if jnp.result_type(value) == bool:
+        if jnp.result_type(value).kind == "b":
             raise TypeError("a condition must return a number that crosses zero, not True or False")
         return state.unless_stopped(jnp.asarray(value).astype(t.dtype), 1)
 
@@ -118,13 +118,13 @@ def _event_functions(event: Event, index: int, args: Any, own: Layout) -> tuple[
 
 
 def _scalar(value: Any, name: str) -> Any:
-    if jax.tree.structure(value).num_nodes != 1 or value is None or np.shape(value) != ():
+    if not jax.tree_util.all_leaves([value]) or np.shape(value) != ():
         raise ValueError(f"{name} must return one number, not {jax.tree.map(np.shape, value)}")
     return value
 
 
 def with_args(function: Callable[..., Any], args: Any, name: str) -> Callable[[Array, PyTree], Any]:
-    """`function` of `(t, y)`. It gets `args` if it takes them, as a diffrax field does even None."""
+    """`function` of `(t, y)`. It gets `args` if it takes them, even None, as in diffrax."""
     if not callable(function):
         raise TypeError(f"{name} must be callable as {name}(t, y), not a {type(function).__name__}")
     signature = inspect.signature(function)

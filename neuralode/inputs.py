@@ -24,7 +24,7 @@ class Input(eqx.Module):
     """A function of time through `values` sampled at `ts`, constant beyond the first and last.
 
     `"held"` keeps each value until the next sample, `"linear"` joins them with lines, and `"cubic"`
-    with curves whose slope is continuous. A solve whose field calls it steps onto every sample time.
+    with curves whose slope is continuous. A solve whose field calls it steps onto each sample.
 
         dose_rate = Input(ts, rates, kind="held")
         solve(lambda t, y: dose_rate(t) - k * y, y0, save_times)
@@ -98,7 +98,8 @@ def declared_jumps(field: Program, params: tuple[Array, ...]) -> list[Array]:
     """The times at which the inputs that `field` calls, at `t` or `a * t + b`, reach a sample."""
     if not _has_mark(field.jaxpr):
         return []
-    zero, y = (jnp.zeros(x.aval.shape, x.aval.dtype) for x in field.jaxpr.invars[-2:])
+    types: list[Any] = [variable.aval for variable in field.jaxpr.invars[-2:]]
+    zero, y = (jnp.zeros(x.shape, x.dtype) for x in types)
     offsets, rates = jax.jvp(
         lambda t: list(_marked_values(field.jaxpr, [*params, t, y])), (zero,), (zero + 1,)
     )
@@ -129,6 +130,6 @@ def _marked_values(jaxpr: core.Jaxpr, arguments: list[Any]) -> Iterator[Array]:
             yield from _marked_values(inner[0], [*consts, *values])
         else:
             raise ValueError(
-                f"the field calls an Input inside {equation.primitive.name}, where the solver cannot "
-                "see its times. Call it before, and pass the value in"
+                f"the field calls an Input inside {equation.primitive.name}, where the solver "
+                "cannot see its times. Call it before, and pass the value in"
             )

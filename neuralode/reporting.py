@@ -3,6 +3,7 @@
 import functools
 import logging
 import re
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -49,7 +50,7 @@ def misplaced_time(ts: np.ndarray) -> str | None:
         position = int(np.argmin(np.isfinite(ts)))
         return f"ts[{position}] is {ts[position]}, but every time must be finite"
     signs = np.sign(np.diff(ts))
-    turns = np.flatnonzero(signs * signs[np.argmax(signs != 0)] < 0) if signs.size else []
+    turns: Any = np.flatnonzero(signs * signs[np.argmax(signs != 0)] < 0) if signs.size else []
     if len(turns):
         position = turns[0] + 1
         return (
@@ -109,7 +110,7 @@ def report(
 
 
 def _not_ours(record: logging.LogRecord) -> bool:
-    """JAX logs a traceback for every error in a callback, even one that the caller goes on to catch."""
+    """JAX logs a traceback for every error in a callback, even one that is then caught."""
     return not (record.exc_info and isinstance(record.exc_info[1], SolveError))
 
 

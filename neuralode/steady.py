@@ -61,7 +61,9 @@ def _root(
     y0, frozen = jax.lax.stop_gradient((y0, params))
     guess = y0 if _is_linear(lambda y: residual(y, frozen), y0) else _settle(residual, y0, frozen)
     newton = _Newton(rtol, atol, linear_solver=lineax.LU())
-    found = optimistix.root_find(residual, newton, guess, params, max_steps=max_steps, throw=False)
+    found: Any = optimistix.root_find(
+        residual, newton, guess, params, max_steps=max_steps, throw=False
+    )
     failed = (found.result != optimistix.RESULTS.successful) | ~jnp.isfinite(found.value).all()
     root = found.value * jnp.where(failed, jnp.nan, 1)
     if not throw:
@@ -75,7 +77,7 @@ def _root(
 
 
 class _Newton(optimistix.Newton):
-    """Stops on the size of its update alone: the residual's rounding depends on the field's units."""
+    """Stops on the size of its update alone: the residual is in the field's own units."""
 
     def terminate(self, fn: Any, y: Array, args: Any, options: Any, state: Any, tags: Any) -> Any:
         small = jnp.abs(state.diff) <= self.atol * jnp.maximum(

@@ -5,7 +5,7 @@ operations, so the same function with new weights finds the code that is already
 """
 
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -22,7 +22,7 @@ class Program:
         self._hash = hash(self._key)
 
     def __call__(self, params: tuple[Array, ...], *arguments: Array) -> Array:
-        types = (variable.aval.manual_axis_type for variable in self.jaxpr.invars)
+        types = (cast(Any, variable.aval).manual_axis_type for variable in self.jaxpr.invars)
         params = tuple(retype(x, type_.varying) for x, type_ in zip(params, types))
         return retype(jax.core.eval_jaxpr(self.jaxpr, (), *params, *arguments)[0], frozenset())
 
@@ -47,7 +47,7 @@ def trace(function: Callable[..., Array], *arguments: Any) -> tuple[Program, tup
     # A new wrapper each time, or JAX would answer from its cache with the old closed-over values.
     closed = jax.make_jaxpr(lambda *values: function(*values))(*arguments)
     # Copy NumPy values: while they live, JAX remembers their precision across enable_x64.
-    params = tuple(x if isinstance(x, jax.Array) else np.array(x) for x in closed.consts)
+    params: tuple = tuple(x if isinstance(x, jax.Array) else np.array(x) for x in closed.consts)
     # Parameters become the first arguments, so that the program holds on to no value.
     source = closed.jaxpr
     jaxpr = with_io(source, [*source.constvars, *source.invars], source.eqns, source.outvars)

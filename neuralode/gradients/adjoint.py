@@ -66,6 +66,7 @@ class State(NamedTuple):
     costate: Array
     gradient: Moving
     peak: Array  # the largest that each component of the costate has been
+    glimpsed: Moving  # how large trial steps have shown each entry of the gradient to get
     events: Array  # how many crossings lie before the costate
 
 
@@ -98,7 +99,7 @@ class AdjointStepper:
     def attempt(self, t: Array, t_next: Array, state: State, active: Array) -> Trial:
         problem, tableau = self.problem, self.settings.tableau
         recorded = step_containing(self.window, -t)
-        # Idle samples take a step of no length at their start, where the field is known to be finite.
+        # Idle samples take a step of no length at their start, where the field is finite.
         start, end = jnp.where(active, -t_next, 0), jnp.where(active, -t, 0)
         y, y_end = select(active, (recorded(start), recorded.points[-1]), (problem.y0,) * 2)
         h = end - start
@@ -124,13 +125,11 @@ class AdjointStepper:
         solved = None
         if problem.dt is not None:
             exact = jax.tree.map(lambda _: jnp.zeros(()), self.params)
-            error = StepError(largest(0 * state.costate), exact, state.peak)
+            error = StepError(largest(0 * state.costate), exact, state.peak, state.glimpsed)
         else:
             size = jnp.abs(y) + h[:, None] * jnp.abs(slopes[0])
-            check = ErrorCheck(
-                problem, tableau, pullbacks, end, h, size, points_bar, state.gradient, state.peak
-            )
-            # Samples add to one gradient, so each must pass its check first. One alone need not wait.
+            check = ErrorCheck(problem, tableau, pullbacks, end, h, size, points_bar, *state[1:4])
+            # Samples add to one gradient, so they must pass the check first. A lone one need not.
             alone, stacked = len(y) == 1, check.entries <= MOST_STACKED_PARAMETERS
             results = _run(stages, check.sources() + [sources(points_bar)] * alone, stacked)
             solved = results.pop() if alone else None
@@ -143,11 +142,15 @@ class AdjointStepper:
             costate = select(accepted, total([*entering, *to_costate]), state.costate)
             # A rejected step adds zero times its Jacobian, which need not be finite.
             gradient = jax.tree.map(
-                lambda so_far, ratio, *terms: so_far + select((ratio <= 1) & accepted.any(), total(terms), 0),
+                lambda so_far, ratio, *terms: (
+                    so_far + select((ratio <= 1) & accepted.any(), total(terms), 0)
+                ),
                 *(state.gradient, error.of_params, *to_gradient),
             )
             peak = select(accepted, jnp.maximum(state.peak, error.costate_size), state.peak)
-            return State(costate, gradient, peak, select(accepted, events, state.events)), None
+            return State(
+                costate, gradient, peak, error.glimpsed, select(accepted, events, state.events)
+            ), None
 
         # A whole forward step that passes speaks for the next whole one, whatever its length.
         whole = (start == recorded.start) & (end == recorded.end) & (error.ratio <= 1)
@@ -158,7 +161,7 @@ class AdjointStepper:
 class Adjoint(ReverseMode):
     """Solve the adjoint ODE along the recorded trajectory, under error control.
 
-    `budget` is the size in bytes that the record aims for. A larger one redoes less of a long solve.
+    `budget` is the record's target size in bytes. A larger one redoes less of a long solve.
     """
 
     budget: int = 2**21
@@ -180,7 +183,8 @@ class Adjoint(ReverseMode):
             return (*march(stepper, progress, state), record)
 
         zero = jnp.zeros_like(problem.y0)
-        state = State(zero, jax.tree.map(jnp.zeros_like, params), zero, jnp.zeros_like(seed.last))
+        nothing = jax.tree.map(jnp.zeros_like, params)
+        state = State(zero, nothing, zero, nothing, jnp.zeros_like(seed.last))
         progress, state, _ = jax.lax.while_loop(
             lambda carry: (remaining(carry[0]) > 0).any(),
             through_window,

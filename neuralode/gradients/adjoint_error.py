@@ -27,6 +27,8 @@ from neuralode.stepping.tableau import Tableau
 LEAST_SLACK, MOST_SLACK = 4.0, 30.0
 # With more parameters than this, no one estimate is small by chance in all of them at once.
 FEW_PARAMETERS, FEW_FORCED = 100, 1000
+# An entry that sets in from zero has no size yet to be judged by, so what is to come lends it some.
+GLIMPSE_WEIGHT, STABLE_ERROR = 0.01, 0.01
 FORCED_GUARD = 3.0
 ROUNDING_UNITS = 30
 
@@ -42,6 +44,7 @@ class StepError(NamedTuple):
     ratio: Array  # per sample
     of_params: Any  # per copy of each parameter
     costate_size: Array
+    glimpsed: Moving
 
 
 Terms = tuple[list[Array], list[Moving]]  # what each stage adds to the costate and to the gradient
@@ -49,7 +52,7 @@ Terms = tuple[list[Array], list[Moving]]  # what each stage adds to the costate 
 
 @dataclass(frozen=True)
 class ErrorCheck:
-    """The check of one step: `sources` go through the adjoint's stages, and `judge` reads the result."""
+    """One step's check: `sources` go through the adjoint's stages; `judge` reads the result."""
 
     problem: Problem
     tableau: Tableau
@@ -59,7 +62,8 @@ class ErrorCheck:
     state_size: Array  # how large the state is, or gets, in the step
     points_bar: list[Array]  # the cotangents that enter the step
     gradient: Moving  # gathered so far
-    peak: Array
+    peak: Array  # of each component of the costate
+    glimpsed: Moving  # the most that any trial step, accepted or not, has shown of each entry
 
     @functools.cached_property
     def probe(self) -> Array:
@@ -105,22 +109,28 @@ class ErrorCheck:
         state_size = self.state_size + problem.atol / problem.rtol
         loss_scale = jnp.sum(jnp.maximum(self.peak, jnp.abs(self.probe)) * state_size, axis=1)
         clock_noise = jnp.where(self.h > 0, problem.eps * self.end / self.h, 0)
-        of_params: list[Array | None] = [None] * len(self.gradient)
-        for i, (so_far, levels) in enumerate(zip(self.gradient, problem.batch.levels)):
-            if so_far is None:
+        # A step that is too long still shows how large a gradient will be, unless it is unstable.
+        stable = jnp.all(ratio * problem.rtol[:, 0] < STABLE_ERROR)
+        of_params, glimpsed = list(self.glimpsed), list(self.glimpsed)
+        for i, (so_far, seen) in enumerate(zip(self.gradient, self.glimpsed)):
+            if so_far is None or seen is None:
                 continue
             found = estimate([[cast(Array, x[i]) for x in terms] for _, terms in results])
+            glimpsed[i] = jnp.where(
+                stable & jnp.isfinite(found.size), jnp.maximum(seen, found.size), seen
+            )
+            scale, levels = jnp.abs(so_far) + GLIMPSE_WEIGHT * seen, problem.batch.levels[i]
             allowed = self._slack(_entries(so_far, levels))
-            own = _parameter_error(problem, i, found, so_far, allowed, loss_scale, clock_noise)
+            own = _parameter_error(problem, i, found, scale, allowed, loss_scale, clock_noise)
             ratio, of_params[i] = jnp.maximum(ratio, problem.batch.to_samples(own, levels)), own
-        return StepError(ratio, tuple(of_params), size)
+        return StepError(ratio, tuple(of_params), size, tuple(glimpsed))
 
     def _slack(self, entries: int) -> float:
         # Without forcing, all parameters act through the same motion, and vouch for each other.
         return slack(entries if self.problem.system.uses_time else max(entries, self.entries))
 
     def _slow_part(self, costate: Array) -> Array:
-        """Damp the modes that decay within an implicit step, by two solves with a stage's matrix."""
+        """Damp the modes that decay within an implicit step, by solving twice with a stage."""
         for _ in range(2 * self.tableau.implicit):
             costate += self.pullbacks[1](float(self.tableau.a[1, 1]) * self.h[:, None] * costate)[0]
         return costate
@@ -146,7 +156,7 @@ def _parameter_error(
     problem: Problem,
     index: int,
     estimate: Estimate,
-    so_far: Array,
+    scale: Array,
     allowed: float,
     loss_scale: Array,
     clock_noise: Array,
@@ -162,7 +172,7 @@ def _parameter_error(
     eps = max(problem.eps, float(jnp.finfo(param.dtype).eps))
     rtol = along(batch.to_copies(problem.rtol[:, 0], levels, jnp.min), param)
     rtol = jnp.maximum(rtol * allowed, ROUNDING_UNITS * eps)
-    tolerance = rtol * jnp.abs(so_far) + (rtol + ROUNDING_UNITS * clock_noise) * estimate.size
+    tolerance = rtol * scale + (rtol + ROUNDING_UNITS * clock_noise) * estimate.size
     tolerance += problem.eps * loss_scale / jnp.maximum(1, jnp.abs(param))
     own_axes = tuple(range(sum(levels), param.ndim))
     return largest(_ratio(estimate.error, tolerance), own_axes).astype(problem.y0.dtype)

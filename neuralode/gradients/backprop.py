@@ -20,7 +20,7 @@ DEFAULT_BYTES = 2**23
 
 @dataclass(frozen=True)
 class Backprop(Gradient):
-    """Differentiate the unrolled steps. Memory is set aside for `max_steps`, rejected ones included.
+    """Differentiate the unrolled steps. Memory is set aside for `max_steps` trials.
 
     By default each step keeps its start and is redone on the way back. `recompute=False` keeps all
     its intermediate values instead, which takes far more memory.

@@ -110,7 +110,8 @@ class BacksolveStepper:
                 select(crossed, costate, 0)
             )
             stepped = Sample(
-                *select(crossed, (before, pulled), (y, costate)),
+                select(crossed, before, y),
+                select(crossed, pulled, costate),
                 sample.save,
                 jnp.maximum(sample.y_peak, jnp.abs(y)),
                 jnp.maximum(sample.costate_peak, costate_size),
@@ -146,7 +147,7 @@ class BacksolveStepper:
 
 @dataclass(frozen=True)
 class Backsolve(ReverseMode):
-    """Rebuild the state backwards beside the costate. Keeps no record; fails if the state drifts."""
+    """Rebuild the state backwards beside the costate. Keeps no record; fails on drift."""
 
     name: ClassVar[str] = "backsolve"
     unsupported: ClassVar[frozenset[str]] = frozenset({"events", "implicit solvers"})

@@ -1,7 +1,7 @@
 """What the backward passes share: how they start, how they see the field, and how they end."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -115,7 +115,7 @@ def conclude(
     at_start = pull_through_jump(problem, inputs.params, jnp.zeros_like(problem.end), problem.y0)
     costate, jump_terms = at_start(found.y0)
 
-    def rescaled(gradient: Array | None, jump_term: Array, levels: Levels) -> Array | None:
+    def rescaled(gradient: Array | None, jump_term: Any, levels: Levels) -> Array | None:
         if gradient is None:
             return None
         factor = jnp.where(problem.batch.to_copies(spoilt, levels, jnp.any), jnp.nan, seed.scale)

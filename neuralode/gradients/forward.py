@@ -31,7 +31,7 @@ class Forward(Gradient):
         wanted = jax.tree.map(lambda _: True, tangents)
         return outcome, linear_map(
             lambda given, tangents: ys_tangent(given[0], settings, tangents),
-            lambda given, ys_bar: _entry_by_entry(*given, settings, wanted, ys_bar),
+            lambda given, ys_bar: _entry_by_entry(given[0], given[1], settings, wanted, ys_bar),
             (problem, outcome.t),
             tangents,
             like=outcome.ys,
@@ -58,9 +58,12 @@ def _entry_by_entry(
 
     def derivative(entry: Array) -> Array:
         units = jnp.split(jnp.arange(count) == entry, splits)
-        dots = tree.unflatten(
-            jnp.broadcast_to(unit.reshape(shape), x.shape).astype(x.dtype)
-            for unit, shape, x in zip(units, shapes, values)
+        dots = jax.tree.unflatten(
+            tree,
+            list(
+                jnp.broadcast_to(unit.reshape(shape), x.shape).astype(x.dtype)
+                for unit, shape, x in zip(units, shapes, values)
+            ),
         )
         dots = dots._replace(y0=jax.tree.map(batch.flatten, dots.y0))
         return select(used, ys_bar * ys_tangent(problem, settings, dots), 0).sum(axis=(1, 2))
@@ -68,8 +71,11 @@ def _entry_by_entry(
     at_once = min(int(count), DIRECTIONS_AT_ONCE)
     entries = jnp.arange(math.ceil(count / at_once) * at_once)
     per_sample = jax.lax.map(derivative, entries, batch_size=at_once)[:count].T
-    gradient = tree.unflatten(
-        batch.to_copies(part, own, jnp.sum).reshape(x.shape).astype(x.dtype)
-        for part, own, x in zip(jnp.split(per_sample, splits, axis=1), levels, values)
+    gradient = jax.tree.unflatten(
+        tree,
+        list(
+            batch.to_copies(part, own, jnp.sum).reshape(x.shape).astype(x.dtype)
+            for part, own, x in zip(jnp.split(per_sample, splits, axis=1), levels, values)
+        ),
     )
     return gradient._replace(y0=jax.tree.map(batch.flatten, gradient.y0))

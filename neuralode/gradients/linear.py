@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, unmapped_aval
 from jax.interpreters import ad, batching, mlir
 
 Map = Callable[[Any, Any], Any]  # (coefficients, argument) -> result; closes over no tracer
@@ -26,10 +26,11 @@ def linear_map(apply: Map, transpose: Map, coefficients: Any, argument: Any, lik
 
     def flat(function: Map, tree: Any) -> Map:
         return lambda fixed, leaves: jax.tree.leaves(
-            function(fixed_tree.unflatten(fixed), tree.unflatten(leaves))
+            function(jax.tree.unflatten(fixed_tree, fixed), tree.unflatten(leaves))
         )
 
-    return out_tree.unflatten(
+    return jax.tree.unflatten(
+        out_tree,
         linear_p.bind(
             *fixed,
             *linear,
@@ -37,7 +38,7 @@ def linear_map(apply: Map, transpose: Map, coefficients: Any, argument: Any, lik
             transpose=flat(transpose, out_tree),
             split=len(fixed),
             types=tuple(map(jax.typeof, results)),
-        )
+        ),
     )
 
 
@@ -76,7 +77,7 @@ def _batch(
         apply=jax.vmap(apply, (axes[:split], axes[split:])),
         transpose=batched_transpose,
         split=split,
-        types=tuple(jax.extend.core.unmapped_aval(size, 0, x) for x in types),
+        types=tuple(unmapped_aval(size, 0, x) for x in types),
     )
     return results, [0] * len(results)
 

@@ -43,7 +43,7 @@ class Gradient(abc.ABC):
 
     @abc.abstractmethod
     def jvp(self, problem: Problem, settings: Settings, tangents: Inputs) -> tuple[Outcome, Array]:
-        """The outcome, and the tangent of its `ys`: linear in `tangents`, so JAX can transpose it."""
+        """The outcome, and the tangent of its `ys`: linear in `tangents`, for JAX to transpose."""
 
     def default_max_steps(self, state_bytes: int) -> int:
         return 100_000
@@ -58,7 +58,8 @@ class Gradient(abc.ABC):
     def require(self, feature: str) -> None:
         if feature in self.unsupported:
             raise ValueError(
-                f"gradient={self.name!r} does not support {feature}. Use gradient='adjoint', the default"
+                f"gradient={self.name!r} does not support {feature}. "
+                "Use gradient='adjoint', the default"
             )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, unmapped_aval
 from jax.interpreters import ad, batching, mlir
 
 from neuralode.batch import Batch
@@ -31,12 +31,12 @@ def _solve(*leaves: Any, tree: Any, settings: Settings) -> Outcome:
     return checked(problem, settings, settings.gradient.integrate(problem, settings))
 
 
-def _types(*leaves: Any, tree: Any, settings: Settings) -> Outcome:
+def _types(*leaves: Any, tree: Any, settings: Settings) -> tuple:
     problem = tree.unflatten(leaves)
     y0, t = problem.y0, problem.origin.update(weak_type=False)
-    ys = jax.extend.core.unmapped_aval(problem.ts.shape[1], 1, y0.update(weak_type=False))
+    ys = unmapped_aval(problem.ts.shape[1], 1, y0.update(weak_type=False))
     count = t.update(dtype=jnp.dtype("int32"))
-    return Outcome(ys, t, count, count, count)
+    return ys, t, count, count, count
 
 
 def _jvp(primals: tuple, tangents: tuple, *, tree: Any, settings: Settings) -> tuple[list, list]:

@@ -65,7 +65,7 @@ def _solve_forward(settings: Settings, inputs: Inputs, problem: Problem) -> tupl
     problem = inputs.into(problem)
     outcome, record = settings.gradient.forward_pass(problem, settings)
     outcome = checked(problem, settings, outcome)
-    return (outcome.ys, outcome), (inputs, problem, outcome._replace(ys=None), record)
+    return (outcome.ys, outcome), (inputs, problem, outcome._replace(ys=outcome.ys[:, :0]), record)
 
 
 def _solve_backward(settings: Settings, residuals: tuple, cotangents: tuple) -> tuple[Inputs, None]:
@@ -101,7 +101,7 @@ def _as_function_of(function: Callable, arguments: Any, positions: Any) -> tuple
     leaves, tree = jax.tree.flatten(arguments)
 
     def partial(values: dict[int, Array]) -> Any:
-        return function(tree.unflatten([values.get(i, x) for i, x in enumerate(leaves)]))
+        return function(jax.tree.unflatten(tree, [values.get(i, x) for i, x in enumerate(leaves)]))
 
     return partial, {i: leaves[i] for i in positions}
 

@@ -39,7 +39,7 @@ class Twins(NamedTuple):
     y: Array
     z: Array
     peak: Array  # the largest entry of y so far
-    count: Array
+    steps: Array
     times: Array | None  # where each adaptive step began
 
 
@@ -73,9 +73,10 @@ class TwinStepper(ForwardStepper):
         def commit(accepted: Array) -> tuple[Twins, Step]:
             times = state.times
             if times is not None:
-                times = times.at[jnp.arange(len(t)), state.count].set(t, mode="drop")
-            kept = select(accepted, (y, z, peak, state.count + 1), state[:4])
-            return Twins(*kept, times), Step(t, jnp.where(accepted, t_next, t), points)
+                times = times.at[jnp.arange(len(t)), state.steps].set(t, mode="drop")
+            moved = Twins(y, z, peak, state.steps + 1, None)
+            twins = select(accepted, moved, state._replace(times=None))._replace(times=times)
+            return twins, Step(t, jnp.where(accepted, t_next, t), points)
 
         # Where the dynamics contract, the gap between the twins grows, and both go wrong with it.
         bound = GAP_TOLERANCES * problem.rtol[:, 0] if problem.dt is None else FIXED_STEP_GAP
@@ -88,7 +89,7 @@ class Undoing(NamedTuple):
     z: Array
     y_bar: Array
     z_bar: Array
-    count: Array
+    steps: Array
 
 
 State = tuple[Undoing, Moving]  # and the gradient so far
@@ -116,7 +117,7 @@ class UndoStepper:
     def limit(self, t: Array, state: State) -> Array:
         if self.times is None:
             return -previous_jump(self.problem, -t)
-        return -pick(self.times, state[0].count - 1)
+        return -pick(self.times, state[0].steps - 1)
 
     def attempt(self, t: Array, t_next: Array, state: State, active: Array) -> Trial:
         problem, tableau, (now, gradient) = self.problem, self.settings.tableau, state
@@ -137,7 +138,7 @@ class UndoStepper:
         points_bar[-1] += y_bar + through_z
         second_term, through_y = pull_y(points_bar)
         y_bar = combine(_kept(tableau), points_bar)
-        before = Undoing(y, z, y_bar, z_bar + through_y, now.count - 1)
+        before = Undoing(y, z, y_bar, z_bar + through_y, now.steps - 1)
         gradient = jax.tree.map(lambda a, b, c: a + b + c, gradient, first_term, second_term)
         return Trial(largest(0 * y), lambda done: ((select(done, before, now), gradient), None))
 
@@ -176,7 +177,7 @@ class Reversible(ReverseMode):
         progress, (first, gradient) = march(
             UndoStepper(problem, settings, params, seed.ys_bar, last.times),
             Progress.start(jnp.where(needed, -reached.t, 0), jnp.ones_like(reached.t)),
-            (Undoing(last.y, last.z, zero, zero, last.count), jax.tree.map(jnp.zeros_like, params)),
+            (Undoing(last.y, last.z, zero, zero, last.steps), jax.tree.map(jnp.zeros_like, params)),
         )
         miss = largest(jnp.maximum(jnp.abs(first.y - problem.y0), jnp.abs(first.z - problem.y0)))
         bound = jnp.maximum(problem.rtol[:, 0], problem.eps**0.5)

@@ -37,7 +37,7 @@ class MLPField(eqx.Module):
         x = jnp.concatenate([jnp.atleast_1d(part) for part in features if part is not None])
         if x.shape != (self.mlp.in_size,):
             raise ValueError(
-                f"this MLPField takes {self.mlp.in_size} numbers (state, time and extra inputs), but "
-                f"was given shape {x.shape}. For a batch of states, use jax.vmap"
+                f"this MLPField takes {self.mlp.in_size} numbers (state, time, extra inputs), "
+                f"but was given shape {x.shape}. For a batch of states, use jax.vmap"
             )
         return self.mlp(x)

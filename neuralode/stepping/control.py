@@ -42,7 +42,7 @@ class Adaptive:
 
 @dataclass(frozen=True)
 class Fixed:
-    """Steps to each multiple of `dt`. A step can only fail by not being finite, and that is final."""
+    """Steps to each multiple of `dt`. A step fails only by not being finite, and for good."""
 
     dt: Array
 

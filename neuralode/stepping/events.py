@@ -21,7 +21,7 @@ SEARCH = np.array([0.1, 1e-2, 1e-4, 1e-6, 1e-9, 1e-12])
 class Watch(NamedTuple):
     """What a sample remembers of its events."""
 
-    count: Array  # (samples,)
+    crossings: Array  # (samples,)
     time: Array  # (samples, events): of each one's last crossing
     # Just after an event its condition is at `level`, which stands for zero, give or take `band`.
     level: Array
@@ -61,12 +61,12 @@ def find_events(problem: Problem, step: Step, slope: Array, watch: Watch, good: 
     t_back, y_back = select(found, (before.t - after.t, before.y - after.y), (0, 0))
     *points, y_end = step.until(end)
     y_end += jax.lax.stop_gradient(select(found, after.y - y_back - y_end, 0))
-    crossing = Crossing(watch.count, fired, 4 * t_back, 5 * y_back)
+    crossing = Crossing(watch.crossings, fired, 4 * t_back, 5 * y_back)
 
     soon = max(64 * problem.eps, 1e-7) * end[:, None]
     piled_up = (fired & (stuck | (end[:, None] - watch.time <= soon))).any(axis=1)
     watch = Watch(
-        watch.count + found,
+        watch.crossings + found,
         jnp.where(fired, end[:, None], watch.time),
         jnp.where(fired, after.values, 0),
         jnp.where(fired, 8 * jnp.abs(after.values - before.values), 0),
@@ -114,7 +114,7 @@ def _bracket(
     offset = jnp.where(on_surface, at_start, 0)
 
     def look(times: Array) -> tuple[Array, Array, Array]:
-        ys = jax.vmap(step)(times)
+        ys = jax.vmap(step.__call__)(times)
         return times, ys, jax.vmap(conditions)(times, ys) - offset
 
     nodes = jnp.asarray(np.linspace(0, 1, SAMPLES + 1)[1:, None], h.dtype)
@@ -160,6 +160,7 @@ def _bracket(
         left = after.t - before.t
         return searching & (left < width) & (left > 2 * problem.eps * after.t), before, after
 
-    _, before, after = jax.lax.while_loop(lambda carry: carry[0].any(), narrow, (found, *bracket))
+    start: tuple = (found, *bracket)
+    _, before, after = jax.lax.while_loop(lambda carry: carry[0].any(), narrow, start)
     before, after = (x._replace(values=x.values + offset) for x in (before, after))
     return found, before, after, turns, stuck

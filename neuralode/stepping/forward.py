@@ -149,7 +149,7 @@ def blank_step(problem: Problem, settings: Settings, t: Array) -> Step:
     zero, crossing = jnp.zeros_like(problem.y0), None
     if problem.system.events:
         watch = Watch.start(problem)
-        crossing = Crossing(watch.count, watch.was_positive, zero[:, 0], zero)
+        crossing = Crossing(watch.crossings, watch.was_positive, zero[:, 0], zero)
     return Step(t, t, (zero,) * len(settings.tableau.dense), crossing)
 
 

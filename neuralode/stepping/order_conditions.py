@@ -66,7 +66,7 @@ def dense_weights(a: np.ndarray, b: np.ndarray, order: int) -> np.ndarray | None
     # Match the state at both ends, and the slope wherever a stage gives it.
     stage = np.eye(len(b))
     ends = np.flatnonzero(np.all(np.abs(a - b) < 1e-14, axis=1))
-    pinned = {1: stage[0] / order} | {order - 1: b - stage[i] / order for i in ends}
+    pinned = {1: stage[0] / order} | ({order - 1: b - stage[ends[0]] / order} if len(ends) else {})
     pinned |= {0: 0 * b, order: b}
     weights[list(pinned)] = list(pinned.values())
 

@@ -127,6 +127,4 @@ if __name__ == "__main__":
     errors = np.array([errors_in_rtol(seed) for seed in range(int(sys.argv[1]))])
     for (rtol, _), column in zip(TOLERANCES, errors.T):
         worst = ", ".join(f"{column[i]:.1f} (seed {i})" for i in np.argsort(-column)[:4])
-        print(
-            f"rtol {rtol:g}: error in rtol, bound 100: median {np.median(column):.2f}, worst {worst}"
-        )
+        print(f"rtol {rtol:g}: error over rtol: median {np.median(column):.2f}, worst {worst}")

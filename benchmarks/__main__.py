@@ -1,0 +1,105 @@
+"""Runs the benchmarks, and writes a table, JSON and a plot for each."""
+
+import argparse
+import importlib.metadata
+import json
+import os
+import platform
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from benchmarks import plots, speed
+from benchmarks.features import feature_rows
+from benchmarks.hard_cases import hard_case_rows
+from benchmarks.launch import launch_rows
+from benchmarks.measure import workload
+from benchmarks.resident import resident_rows
+from benchmarks.scaling import scaling_rows
+from benchmarks.workloads import WORKLOADS
+
+PER_WORKLOAD = ("gradient", "forward", "work-precision")
+OTHERS: dict[str, Callable[[bool], Iterable[dict[str, Any]]]] = {
+    "scaling": scaling_rows,
+    "resident": resident_rows,
+    "features": feature_rows,
+    "launch": launch_rows,
+    "hard-cases": hard_case_rows,
+}
+
+
+def main() -> None:
+    names = [*PER_WORKLOAD, *OTHERS]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("--only", nargs="+", choices=names, default=names, help="which benchmarks (default: all)")
+    add("--workloads", nargs="+", choices=WORKLOADS, help="default: all")
+    add("--precisions", nargs="+", choices=["float32", "float64"], help="default: both")
+    add("--no-adjoints", action="store_true", help="leave out adjoint-ODE peers, which are slow")
+    add("--quick", action="store_true", help="a few minutes: one workload, and a case of each")
+    add("--out", type=Path, default=Path("benchmarks/results"))
+    args = parser.parse_args()
+    args.out.mkdir(parents=True, exist_ok=True)
+    # On a GPU, TF32 would round the fields to about the accuracy that is being measured.
+    jax.config.update("jax_default_matmul_precision", "highest")
+    print(machine())
+    for name in args.only:
+        rows = OTHERS[name](args.quick) if name in OTHERS else workload_rows(name, args)
+        write(name, pd.DataFrame(rows), args.out)
+
+
+def workload_rows(benchmark: str, args: argparse.Namespace) -> Iterable[dict[str, Any]]:
+    few = benchmark == "work-precision"
+    usual = ["small"] if args.quick else ["small", "mid", "trained"] if few else WORKLOADS
+    precisions = ["float32"] if args.quick else ["float64"] if few else ["float32", "float64"]
+    for precision in args.precisions or precisions:
+        for name in args.workloads or usual:
+            for mode in workload(name).modes[-1 if few else 0 :]:
+                print(f"{benchmark}: {name}, {mode}, {precision}", flush=True)
+                if few:
+                    yield from speed.work_precision_rows(name, mode, precision)
+                elif benchmark == "forward":
+                    yield from speed.forward_rows(name, mode, precision)
+                else:
+                    yield from speed.gradient_rows(name, mode, precision, not args.no_adjoints)
+
+
+def write(name: str, rows: pd.DataFrame, folder: Path) -> None:
+    results = {
+        "machine": machine(),
+        "rows": json.loads(rows.to_json(orient="records", double_precision=15)),
+    }
+    (folder / f"{name}.json").write_text(json.dumps(results, indent=1))
+    tables, figure = [rows], None
+    if name in ("gradient", "forward"):
+        ratios = speed.ratios(rows)
+        logs = np.log(ratios.set_index(["mode", "precision"]).filter(speed.RATIOS))
+        tables = [ratios, np.exp(logs.groupby(level=[0, 1]).mean()).reset_index()]
+        figure = plots.bars(ratios)
+    elif name == "work-precision":
+        figure = plots.curves(rows, "workload", "error", ["seconds"])
+    elif name == "scaling":
+        figure = plots.curves(rows, "axis", "size", ["memory_bytes", "seconds"])
+    text = "\n\nGeometric means\n".join(
+        table.to_string(index=False, float_format="{:.3g}".format, na_rep="-") for table in tables
+    )
+    (folder / f"{name}.txt").write_text(text + "\n")
+    print(f"\n{name}\n{text}\n", flush=True)
+    if figure is not None:
+        figure.savefig(folder / f"{name}.png", dpi=120)
+
+
+def machine() -> dict[str, Any]:
+    versions = {name: importlib.metadata.version(name) for name in ("jax", "diffrax", "equinox")}
+    hardware = {"device": jax.devices()[0].device_kind, "cores": os.cpu_count()}
+    return (
+        hardware | {"machine": platform.machine(), "python": platform.python_version()} | versions
+    )
+
+
+if __name__ == "__main__":
+    main()

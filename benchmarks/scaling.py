@@ -1,0 +1,50 @@
+"""Memory and time against steps, saves, batch size and parameter count."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from benchmarks import measure
+from benchmarks.contenders import DIFFRAX, OUR_BACKSOLVE, OURS, Contender, ours
+from benchmarks.workloads import Workload, long_span, network
+
+OUR_BACKPROP = Contender("neuralode backprop", "our backprop", ours("backprop"), fitted=True)
+RTOL = 1e-4
+SPAN_OF_500_STEPS = 165
+
+
+def series(quick: bool) -> Iterator[tuple[str, int, Workload, str, list[Contender]]]:
+    every, main = [OURS, OUR_BACKSOLVE, OUR_BACKPROP, DIFFRAX[0]], [OURS, DIFFRAX[0]]
+    for steps in (50, 500) if quick else (50, 500, 5000):
+        yield "steps", steps, long_span(SPAN_OF_500_STEPS * steps / 500, 20, 64), "shared", every
+    if quick:
+        return
+    for saves in (100, 1000, 10_000):
+        yield "saves", saves, network(32, (2, 64, 64, 2), saves, 4), "shared", main
+    for samples in (32, 320, 3200):
+        yield "batch", samples, network(samples, (2, 64, 64, 2), 40, 4), "per-sample", main
+    for width in (32, 128, 512):
+        work = network(32, (2, width, width, 2), 40, 4)
+        yield "parameters", len(measure.flat(work.params)), work, "per-sample", main
+
+
+def scaling_rows(quick: bool) -> Iterator[dict[str, Any]]:
+    """At equal tolerance. Step limits are cut to the steps that a forward solve has counted."""
+    for axis, size, work, mode, contenders in series(quick):
+        work, programs, counts = work.astype(np.float32), [], []
+        for contender in contenders:
+            counter = Contender(
+                "",
+                "",
+                ours("adjoint") if "our" in contender.family else contender.solver,
+                limit=100_000,
+            )
+            run = measure.runner(counter, work, mode, "solution")
+            counts.append(int(measure.compiled(run, work.params, work.y0, RTOL).call()[1]))
+            run = measure.runner(contender.fit_to(counts[-1]), work, mode, "gradient")
+            programs.append(measure.compiled(run, work.params, work.y0, RTOL))
+        seconds = measure.interleaved_seconds([x.call for x in programs], rounds=3)
+        for contender, program, count, took in zip(contenders, programs, counts, seconds):
+            row = {"axis": axis, "size": size, "contender": contender.name, "steps": count}
+            yield row | {"seconds": took, "memory_bytes": program.memory_bytes}
