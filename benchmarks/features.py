@@ -25,8 +25,8 @@ def peer(
     field: Any, y0: Any, t0: Any, t1: Any, args: Any, tol: dict, limit: int, **options: Any
 ) -> Any:
     controller: Any = diffrax.PIDController(**tol)
-    if "jump_ts" in options:
-        controller = diffrax.ClipStepSizeController(controller, jump_ts=options.pop("jump_ts"))
+    if "step_ts" in options:
+        controller = diffrax.ClipStepSizeController(controller, step_ts=options.pop("step_ts"))
     solver = options.pop("solver", diffrax.Tsit5())
     options |= {"stepsize_controller": controller, "max_steps": limit}
     options.setdefault("adjoint", diffrax.RecursiveCheckpointAdjoint(limit))
@@ -111,7 +111,7 @@ def measured_input() -> Case:
 
     def theirs(values: Array, tol: dict) -> Array:
         field = driven(diffrax.LinearInterpolation(knots, values).evaluate)
-        return peer(field, y0, 0, 20, None, tol, 256, jump_ts=knots).ys[-1].sum()
+        return peer(field, y0, 0, 20, None, tol, 512, step_ts=knots).ys[-1].sum()
 
     return (
         jax.random.normal(jax.random.key(0), (200,)),
@@ -163,7 +163,11 @@ def feature_rows(quick: bool) -> Iterator[dict[str, Any]]:
 
 def _row(name: str, params: Array, *losses: Loss) -> dict[str, Any]:
     def prepared(loss: Loss) -> Callable[[float], tuple[Any, int]]:
-        gradient = jax.jit(jax.grad(lambda p, rtol: loss(p, {"rtol": rtol, "atol": rtol / 100})))
+        # diffrax's implicit solvers cannot take a traced tolerance.
+        gradient = jax.jit(
+            jax.grad(lambda p, rtol: loss(p, {"rtol": rtol, "atol": rtol / 100})),
+            static_argnums=[1] if name == "stiff" and loss is losses[1] else [],
+        )
         return lambda rtol: (jax.block_until_ready(gradient(params, rtol)), 0)
 
     runs = list(map(prepared, losses))

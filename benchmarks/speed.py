@@ -101,9 +101,9 @@ def work_precision_rows(name: str, mode: str, precision: str) -> Iterator[dict[s
 
 def gradient_rows(name: str, mode: str, precision: str, adjoints: bool) -> list[dict[str, Any]]:
     contenders = [OURS, OUR_BACKSOLVE, *DIFFRAX, ODEINT]
-    # Under vmap their adjoints hold a gradient for each sample and stage: many gigabytes on `wide`.
+    # Under vmap their adjoints hold a gradient for each sample and stage, and take many seconds.
     work = measure.workload(name)
-    too_large = mode == "per-sample" and work.samples * len(measure.flat(work.params)) > 2e7
+    too_large = mode == "per-sample" and work.samples * len(measure.flat(work.params)) > 1e6
     if too_large or not adjoints:
         contenders = [x for x in contenders if x.family in ("ours", "backprop")]
     return at_equal_accuracy(name, mode, precision, "gradient", contenders)

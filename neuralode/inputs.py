@@ -14,6 +14,7 @@ from jaxtyping import Array, ArrayLike
 from neuralode.arguments import is_traced
 from neuralode.batch import along
 from neuralode.choices import unknown_choice
+from neuralode.stepping.jumps import search
 from neuralode.tracing import Program, with_io
 
 KINDS = ("held", "linear", "cubic")
@@ -64,7 +65,7 @@ class Input(eqx.Module):
         return line + since * (1 - theta) * ((1 - theta) * bends[0] - theta * bends[1])
 
     def _count_until(self, t: ArrayLike) -> Array:
-        return jnp.searchsorted(self.ts, t, side="right", method="scan_unrolled")
+        return search(self.ts, t, inclusive=True)
 
     def _interval(self, left: Array) -> tuple[Array, Array]:
         """Width and secant from sample `left` to the next; zero if there is no such interval."""

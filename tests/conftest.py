@@ -2,6 +2,7 @@ import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 2)  # so that sharded code really is sharded
+jax.config.update("jax_default_matmul_precision", "highest")  # no TF32 in the tests' own fields
 
 
 @pytest.fixture

@@ -2,17 +2,21 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 from neuralode.batch import select
 from neuralode.problem import Problem
 
 
+def search(times: Array, t: ArrayLike, *, inclusive: bool) -> Array:
+    """How many of the sorted `times` lie before `t`. Up to a point, one pass beats a bisection."""
+    method = "compare_all" if len(times) <= 1024 else "scan_unrolled"
+    return jnp.searchsorted(times, t, "right" if inclusive else "left", method=method)
+
+
 def count_before(times: Array, t: Array, *, inclusive: bool) -> Array:
-    """For each sample, how many of its sorted `times` lie before `t`."""
-    side = "right" if inclusive else "left"
-    method = "compare_all" if times.shape[1] <= 64 else "scan_unrolled"
-    return jax.vmap(lambda row, at: jnp.searchsorted(row, at, side, method=method))(times, t)
+    """`search`, for each sample's own times."""
+    return jax.vmap(lambda row, at: search(row, at, inclusive=inclusive))(times, t)
 
 
 def pick(rows: Array, index: Array) -> Array:
