@@ -163,10 +163,10 @@ def feature_rows(quick: bool) -> Iterator[dict[str, Any]]:
 
 def _row(name: str, params: Array, *losses: Loss) -> dict[str, Any]:
     def prepared(loss: Loss) -> Callable[[float], tuple[Any, int]]:
-        # diffrax's implicit solvers cannot take a traced tolerance.
+        # diffrax's implicit solvers and steady states cannot take a traced tolerance.
         gradient = jax.jit(
             jax.grad(lambda p, rtol: loss(p, {"rtol": rtol, "atol": rtol / 100})),
-            static_argnums=[1] if name == "stiff" and loss is losses[1] else [],
+            static_argnums=[1] if name in ("stiff", "steady_state") and loss is losses[1] else [],
         )
         return lambda rtol: (jax.block_until_ready(gradient(params, rtol)), 0)
 

@@ -33,7 +33,7 @@ ADVICE = {
 BACKWARD_ADVICE = ADVICE | {
     Status.NON_FINITE: "the gradient became NaN or infinite. Look for a point where the field has "
     "no derivative, such as a root or norm at zero",
-    Status.MAX_STEPS: "the adjoint ODE needed more than max_steps={max_steps} further steps, so it "
+    Status.MAX_STEPS: "the adjoint ODE took twice max_steps={max_steps} without finishing, so it "
     "is probably stiff where the solution is not. Try solver='kvaerno5', or raise max_steps",
 }
 

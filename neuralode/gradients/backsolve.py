@@ -18,7 +18,7 @@ from neuralode.gradients.method import Inputs, Moving
 from neuralode.gradients.reverse import ReverseMode
 from neuralode.problem import Outcome, Problem, Settings
 from neuralode.solution import Status
-from neuralode.stepping.control import Adaptive, Control, Fixed, largest, state_error
+from neuralode.stepping.control import Control, control_for, largest, state_error
 from neuralode.stepping.forward import integrate
 from neuralode.stepping.jumps import cross_jump, pick, previous_jump
 from neuralode.stepping.loop import Progress, Trial, march
@@ -52,9 +52,7 @@ class BacksolveStepper:
 
     @property
     def control(self) -> Control:
-        if self.problem.dt is not None:
-            return Fixed(self.problem.dt)
-        return Adaptive(self.settings.tableau.error_power, GROWTH, self.problem.dtmax)
+        return control_for(self.problem, self.settings.tableau, GROWTH)
 
     @property
     def max_steps(self) -> int:

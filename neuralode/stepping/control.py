@@ -66,6 +66,12 @@ class Retrace(Fixed):
 Control = Adaptive | Fixed
 
 
+def control_for(problem: Problem, tableau: Tableau, growth: float) -> Control:
+    if problem.dt is not None:
+        return Fixed(problem.dt)
+    return Adaptive(tableau.error_power, growth, problem.dtmax)
+
+
 def largest(ratios: Array, axis: int | tuple[int, ...] = -1) -> Array:
     """The maximum, with NaN counted as infinite."""
     return jnp.max(jnp.where(jnp.isnan(ratios), jnp.inf, ratios), axis, initial=0)

@@ -11,9 +11,8 @@ from neuralode.batch import select
 from neuralode.problem import Outcome, Problem, Settings
 from neuralode.solution import Status
 from neuralode.stepping.control import (
-    Adaptive,
     Control,
-    Fixed,
+    control_for,
     first_step,
     guard_weight,
     largest,
@@ -55,9 +54,7 @@ class ForwardStepper:
 
     @property
     def control(self) -> Control:
-        if self.problem.dt is not None:
-            return Fixed(self.problem.dt)
-        return Adaptive(self.settings.tableau.error_power, GROWTH, self.problem.dtmax)
+        return control_for(self.problem, self.settings.tableau, GROWTH)
 
     @property
     def max_steps(self) -> int:
