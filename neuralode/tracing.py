@@ -44,8 +44,14 @@ class Program:
 
 
 def trace(function: Callable[..., Array], *arguments: Any) -> tuple[Program, tuple[Array, ...]]:
-    # A new wrapper each time, or JAX would answer from its cache with the old closed-over values.
-    closed = jax.make_jaxpr(lambda *values: function(*values))(*arguments)
+    # Accelerators round matrix products to about 1e-3 by default. Error control would take that for
+    # truncation error, and shrink the steps in vain.
+    precision = jax.default_matmul_precision.value
+    if precision is None and jax.default_backend() != "cpu":
+        precision = "highest"
+    with jax.default_matmul_precision(precision):
+        # A new wrapper each time, or JAX's cache would answer with the old closed-over values.
+        closed = jax.make_jaxpr(lambda *values: function(*values))(*arguments)
     # Copy NumPy values: while they live, JAX remembers their precision across enable_x64.
     params: tuple = tuple(x if isinstance(x, jax.Array) else np.array(x) for x in closed.consts)
     # Parameters become the first arguments, so that the program holds on to no value.

@@ -81,7 +81,9 @@ def test_sigkill_at_a_random_moment_resumes_to_the_same_bits(tmp_path):
     tests = Path(__file__).parent
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tests), str(tests.parent)])}
     with subprocess.Popen([sys.executable, "-c", script, path], env=environment) as child:
-        while not path.exists() and child.poll() is None:
+        versions = set()  # the first checkpoint is from before any step
+        while len(versions) < 3 and child.poll() is None:
+            versions |= {path.stat().st_mtime_ns} if path.exists() else set()
             time.sleep(0.01)
         time.sleep(random.uniform(0, 0.2))
         child.kill()

@@ -69,6 +69,14 @@ def test_pytree_state_keeps_its_structure_and_types():
         np.testing.assert_allclose(leaf, [start, start / np.e], rtol=1e-5)
 
 
+@pytest.mark.parametrize(("chosen", "highest"), [(None, True), ("default", False)])
+def test_field_products_are_not_rounded_on_an_accelerator(chosen, highest, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    with jax.default_matmul_precision(chosen):
+        lowered = jax.jit(lambda w: solve(lambda t, y: w @ y, w[0], [0, 1]).ys).lower(jnp.eye(2))
+    assert ("HIGHEST" in lowered.as_text()) == highest
+
+
 def test_real_start_of_a_complex_solution():
     assert complex(solve(lambda t, y: 1j * y, 1.0, [0, np.pi]).ys[-1]) == pytest.approx(
         -1, abs=1e-3
