@@ -9,10 +9,10 @@ train: .venv/.base
 	$(BIN)/python -m experiments.train $(CONFIG)
 
 test: .venv/.dev
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 test-all: .venv/.dev
-	$(BIN)/python -m pytest -n 2 -m ""
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m ""
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

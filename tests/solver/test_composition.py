@@ -46,8 +46,8 @@ TRANSFORMS = {
     "checkpoint": jax.checkpoint,
 }
 ORDERS = list(itertools.permutations(TRANSFORMS))
-# Every 11th order puts each transformation both inside and outside of each other one.
-QUICK = set(ORDERS[::11])
+# An order and its reverse put each transformation both inside and outside of each other one.
+QUICK = {ORDERS[0], ORDERS[0][::-1], ORDERS[40], ORDERS[40][::-1]}
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,9 @@ SECOND_ORDER = {
 @pytest.mark.parametrize(
     ("gradient", "mode"),
     [
-        pytest.param(g, mode, marks=() if g == "adjoint" else pytest.mark.slow)
+        pytest.param(
+            g, mode, marks=() if g == "adjoint" and mode.endswith("reverse") else pytest.mark.slow
+        )
         for g in ("adjoint", "backsolve", "backprop", "forward")
         for mode in SECOND_ORDER
     ],

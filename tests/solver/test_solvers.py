@@ -109,7 +109,7 @@ def test_statistics_count_what_happened():
         assert solve(growth, 0.5, [0, 1], solver="euler", dt=0.001).stats.steps == 1000
 
 
-@pytest.mark.parametrize("kind", ["held", "linear", "cubic"])
+@pytest.mark.parametrize("kind", ["held", "linear", pytest.param("cubic", marks=pytest.mark.slow)])
 def test_input_declares_a_pulse_that_no_step_would_find(kind):
     knots = np.array([0, 6.98, 6.99, 7.0, 7.01, 7.02, 20])
 
