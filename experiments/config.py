@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from experiments.schema import Config
-from neuralode.choices import suggest
+from neuralode.core.choices import suggest
 from neuralode.training.importing import split_path
 from neuralode.training.validation import SettingsError, validate
 

@@ -14,7 +14,7 @@ from experiments.metrics import curve_figures, metrics_writer, save_figure
 from experiments.report import write_report
 from experiments.schema import Config
 from experiments.tasks import Task, make_task
-from neuralode.reporting import failure_reason
+from neuralode.core.failures import failure_reason
 from neuralode.training.checkpoint import History
 from neuralode.training.files import CHECKPOINT_FILE, MODEL_FILE
 from neuralode.training.loop import Trained, train

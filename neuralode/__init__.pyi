@@ -1,5 +1,13 @@
 from . import auditing as auditing, data as data, models as models, training as training
 from .auditing import audit as audit
+from .core.failures import failure_reason as failure_reason
+from .core.solution import (
+    Solution as Solution,
+    SolveError as SolveError,
+    Stats as Stats,
+    Status as Status,
+    Work as Work,
+)
 from .data import (
     DataError as DataError,
     Dataset as Dataset,
@@ -16,8 +24,6 @@ from .gradients import (
     Forward as Forward,
     Reversible as Reversible,
 )
-from .hybrid import Event as Event, Impulses as Impulses
-from .inputs import Input as Input
 from .models import (
     CNF as CNF,
     AugmentedODE as AugmentedODE,
@@ -32,16 +38,10 @@ from .models import (
     ResidualBlock as ResidualBlock,
     SecondOrderField as SecondOrderField,
 )
-from .reporting import failure_reason as failure_reason
-from .solution import (
-    Solution as Solution,
-    SolveError as SolveError,
-    Stats as Stats,
-    Status as Status,
-    Work as Work,
-)
-from .solver import solve as solve
-from .steady import steady_state as steady_state
+from .solving.entry import solve as solve
+from .solving.hybrid import Event as Event, Impulses as Impulses
+from .solving.inputs import Input as Input
+from .solving.steady import steady_state as steady_state
 from .training import Fit as Fit, TrainingError as TrainingError, fit as fit, load as load
 
 __version__: str

@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from neuralode.choices import unknown_choice
-from neuralode.solution import SolveError, Work
-from neuralode.solver import solve
+from neuralode.core.choices import unknown_choice
+from neuralode.core.solution import SolveError, Work
+from neuralode.solving.entry import solve
 
 Loss = Callable[..., Array]
 

@@ -18,8 +18,8 @@ from neuralode.auditing.measuring import measure
 from neuralode.auditing.reference import RTOL, Solved, solve_reference
 from neuralode.auditing.results import Audit, MethodResult
 from neuralode.auditing.sizes import usual_sizes
+from neuralode.core.failures import failure_reason
 from neuralode.gradients import find_gradient
-from neuralode.reporting import failure_reason
 
 METHODS = ("adjoint", "backsolve", "backprop", "forward")
 MAX_FORWARD_PARAMETERS = 256

@@ -15,7 +15,7 @@ from neuralode.auditing.compiling import compile_program
 from neuralode.auditing.leaves import widened
 from neuralode.auditing.results import MethodResult
 from neuralode.auditing.sizes import nearby_points
-from neuralode.reporting import failure_reason
+from neuralode.core.failures import failure_reason
 
 TIMED_RUNS = 3
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, PyTree
 from neuralode.auditing.calling import CONTRACT, MONITOR, Loss, LossError, call, quietly
 from neuralode.auditing.compiling import compile_program
 from neuralode.auditing.leaves import as_parameters, widened
-from neuralode.reporting import failure_reason
+from neuralode.core.failures import failure_reason
 
 RTOL = 1e-9
 ATOL = 1e-12

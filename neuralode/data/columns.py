@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from neuralode.choices import unknown_choice
+from neuralode.core.choices import unknown_choice
 from neuralode.data.dataset import DataError
 
 _UNIT = re.compile(r"[(\[].*[)\]]\s*$|, .*")

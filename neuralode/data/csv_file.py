@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from neuralode.choices import unknown_choice
+from neuralode.core.choices import unknown_choice
 from neuralode.data.columns import Column, Header
 from neuralode.data.dataset import DataError, Dataset
 from neuralode.data.frame import complete_roles, from_columns

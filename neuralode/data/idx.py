@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from neuralode.choices import unknown_choice
+from neuralode.core.choices import unknown_choice
 from neuralode.data.dataset import DataError
 
 MAX_BYTES = 2**30

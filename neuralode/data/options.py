@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Iterable
 from typing import Any
 
-from neuralode.choices import unknown_choice
+from neuralode.core.choices import unknown_choice
 from neuralode.data.dataset import DataError
 
 Names = str | Iterable[str] | None

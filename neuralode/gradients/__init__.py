@@ -1,12 +1,12 @@
 """The gradient methods, one to a file, and what makes JAX's transformations reach them."""
 
-from neuralode.choices import unknown_choice
-from neuralode.gradients.adjoint import Adjoint
+from neuralode.core.choices import unknown_choice
+from neuralode.gradients.adjoint.step import Adjoint
 from neuralode.gradients.backprop import Backprop
 from neuralode.gradients.backsolve import Backsolve
 from neuralode.gradients.forward import Forward
-from neuralode.gradients.method import Gradient
 from neuralode.gradients.reversible import Reversible
+from neuralode.transforms.method import Gradient
 
 METHODS: dict[str, type[Gradient]] = {
     method.name: method for method in (Adjoint, Backsolve, Backprop, Forward, Reversible)

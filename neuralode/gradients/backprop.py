@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from neuralode.gradients.method import Gradient, Inputs, checked
-from neuralode.problem import Outcome, Problem, Settings
+from neuralode.core.problem import Outcome, Problem, Settings
 from neuralode.stepping.dense import Step, write_saves
 from neuralode.stepping.forward import ForwardStepper, Position, begin, blank_step, finish
 from neuralode.stepping.loop import running, trial_step
+from neuralode.transforms.method import Gradient, Inputs, checked
 
 DEFAULT_BYTES = 2**23
 

@@ -11,19 +11,19 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from neuralode.batch import select
-from neuralode.gradients.adjoint_error import Estimate, costate_error, slack
-from neuralode.gradients.backward import Seed, linearise, pull_through_jump
-from neuralode.gradients.method import Inputs, Moving
-from neuralode.gradients.reverse import ReverseMode
-from neuralode.problem import Outcome, Problem, Settings
-from neuralode.solution import Status
+from neuralode.core.batch import select
+from neuralode.core.problem import Outcome, Problem, Settings
+from neuralode.core.solution import Status
+from neuralode.gradients.adjoint.error_control import Estimate, costate_error, slack
 from neuralode.stepping.control import Control, control_for, largest, state_error
 from neuralode.stepping.forward import integrate
 from neuralode.stepping.jumps import cross_jump, pick, previous_jump
 from neuralode.stepping.loop import Progress, Trial, march
 from neuralode.stepping.runge_kutta import Stage, stage_slopes
 from neuralode.stepping.sums import combine, total
+from neuralode.transforms.backward import Seed, linearise, pull_through_jump
+from neuralode.transforms.method import Inputs, Moving
+from neuralode.transforms.reverse import ReverseMode
 
 GROWTH = 4.0
 DRIFT_TOLERANCES = 50

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from neuralode.batch import select
-from neuralode.gradients.linear import linear_map
-from neuralode.gradients.method import Gradient, Inputs
-from neuralode.gradients.primitive import solve_problem
-from neuralode.gradients.variational import ys_tangent
-from neuralode.problem import Outcome, Problem, Settings
+from neuralode.core.batch import select
+from neuralode.core.problem import Outcome, Problem, Settings
+from neuralode.internals.linear import linear_map
+from neuralode.transforms.method import Gradient, Inputs
+from neuralode.transforms.primitive import solve_problem
+from neuralode.transforms.variational import ys_tangent
 
 MOST_DIRECTIONS = 50_000
 DIRECTIONS_AT_ONCE = 32

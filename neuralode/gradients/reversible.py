@@ -15,12 +15,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from neuralode.batch import select
-from neuralode.gradients.backward import Seed
-from neuralode.gradients.method import Inputs, Moving
-from neuralode.gradients.reverse import ReverseMode
-from neuralode.problem import Outcome, Problem, Settings
-from neuralode.solution import Status
+from neuralode.core.batch import select
+from neuralode.core.problem import Outcome, Problem, Settings
+from neuralode.core.solution import Status
 from neuralode.stepping.control import Control, Fixed, Retrace, largest
 from neuralode.stepping.dense import Step, point_cotangents
 from neuralode.stepping.forward import ForwardStepper, Position, begin, finish, run
@@ -29,6 +26,9 @@ from neuralode.stepping.loop import Progress, Trial, march
 from neuralode.stepping.runge_kutta import control_points, stage_slopes
 from neuralode.stepping.sums import combine
 from neuralode.stepping.tableau import Tableau
+from neuralode.transforms.backward import Seed
+from neuralode.transforms.method import Inputs, Moving
+from neuralode.transforms.reverse import ReverseMode
 
 COUPLING = 0.999
 # How far apart the twins may be, as a part of the state's size: in rtol, and with fixed steps.

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import ArrayLike, PyTree
 
-from neuralode.choices import unknown_choice
-from neuralode.solution import Solution
-from neuralode.solver import solve
+from neuralode.core.choices import unknown_choice
+from neuralode.core.solution import Solution
+from neuralode.solving.entry import solve
 
 Field = Callable[..., PyTree]
 

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from neuralode.inputs import Input
 from neuralode.models.series import Series, checked_series, filled
-from neuralode.solver import solve
+from neuralode.solving.entry import solve
+from neuralode.solving.inputs import Input
 
 
 class CDEField(eqx.Module):

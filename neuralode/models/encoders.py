@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from neuralode.models.mlp import MLPField
 from neuralode.models.series import checked_series
-from neuralode.solver import solve
+from neuralode.solving.entry import solve
 
 
 class RNNEncoder(eqx.Module):

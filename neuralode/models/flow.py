@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax.scipy.stats import norm
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from neuralode.choices import unknown_choice
-from neuralode.solution import Solution, Stats
-from neuralode.solver import solve
+from neuralode.core.choices import unknown_choice
+from neuralode.core.solution import Solution, Stats
+from neuralode.solving.entry import solve
 
 # Tighter than the solver's own, because an error in the log-density passes for a better model.
 TOLERANCES: dict[str, Any] = {"rtol": 1e-5, "atol": 1e-6}

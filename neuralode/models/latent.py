@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax.scipy.stats import norm
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from neuralode.arguments import as_times
-from neuralode.choices import unknown_choice
+from neuralode.core.choices import unknown_choice
 from neuralode.models.encoders import ODERNNEncoder, RNNEncoder
 from neuralode.models.mlp import MLPField
 from neuralode.models.series import checked_series, elapsed
-from neuralode.solver import solve
+from neuralode.solving.arguments import as_times
+from neuralode.solving.entry import solve
 
 ENCODERS: dict[str, Any] = {"rnn": RNNEncoder, "ode_rnn": ODERNNEncoder}
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from neuralode.arguments import as_times, is_traced
+from neuralode.solving.arguments import as_times, is_traced
 
 
 class Series(NamedTuple):

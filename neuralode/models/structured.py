@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from neuralode.solution import Solution
-from neuralode.solver import solve
+from neuralode.core.solution import Solution
+from neuralode.solving.entry import solve
 
 
 class AugmentedODE(eqx.Module):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from neuralode.problem import Problem
+from neuralode.core.problem import Problem
 from neuralode.stepping.tableau import Tableau
 
 SAFETY = 0.8

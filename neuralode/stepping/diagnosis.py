@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from neuralode.problem import Problem
-from neuralode.solution import Status
+from neuralode.core.problem import Problem
+from neuralode.core.solution import Status
 from neuralode.stepping.loop import Progress
 
 POWER_ITERATIONS = 12

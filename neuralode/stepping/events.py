@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from neuralode.batch import select
-from neuralode.problem import Params, Problem
+from neuralode.core.batch import select
+from neuralode.core.problem import Params, Problem
 from neuralode.stepping.dense import Crossing, Step
 
 SAMPLES = 12  # intervals a step in which the conditions are looked at

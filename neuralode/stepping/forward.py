@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from neuralode.batch import select
-from neuralode.problem import Outcome, Problem, Settings
-from neuralode.solution import Status
+from neuralode.core.batch import select
+from neuralode.core.problem import Outcome, Problem, Settings
+from neuralode.core.solution import Status
 from neuralode.stepping.control import (
     Control,
     control_for,

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array
 
-from neuralode.batch import select
-from neuralode.problem import Problem
+from neuralode.core.batch import select
+from neuralode.core.problem import Problem
 from neuralode.stepping.control import largest
 
 MOST_ITERATIONS = 12

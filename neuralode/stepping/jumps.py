@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from neuralode.batch import select
-from neuralode.problem import Problem
+from neuralode.core.batch import select
+from neuralode.core.problem import Problem
 
 
 def search(times: Array, t: ArrayLike, *, inclusive: bool) -> Array:

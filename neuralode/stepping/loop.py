@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from neuralode.solution import Status
+from neuralode.core.solution import Status
 from neuralode.stepping.control import Control
 
 

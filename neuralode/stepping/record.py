@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from neuralode.problem import Outcome, Problem, Settings
+from neuralode.core.problem import Outcome, Problem, Settings
 from neuralode.stepping.dense import Step
 from neuralode.stepping.forward import (
     ForwardStepper,

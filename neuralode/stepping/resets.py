@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from neuralode.problem import EventRule, Params, Problem
+from neuralode.core.problem import EventRule, Params, Problem
 from neuralode.stepping.dense import Crossing
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from neuralode.problem import Problem
+from neuralode.core.problem import Problem
 from neuralode.stepping.implicit import implicit_slope, newton_inverse
 from neuralode.stepping.jumps import smooth_stretch
 from neuralode.stepping.sums import combine

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from neuralode.choices import unknown_choice
+from neuralode.core.choices import unknown_choice
 from neuralode.stepping.order_conditions import bernstein, dense_weights, guard_weights, order_of
 
 FROM_DIFFRAX: tuple[str, ...] = (

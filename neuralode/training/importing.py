@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from neuralode.choices import suggest
+from neuralode.core.choices import suggest
 from neuralode.training.validation import SettingsError
 
 

@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 import neuralode
+from neuralode.core.solution import SolveError
 from neuralode.data import Dataset
-from neuralode.solution import SolveError
 from neuralode.training import split
 from neuralode.training.compiling import jit_for_one_use
 from neuralode.training.model import Drive, Model

@@ -12,8 +12,8 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
-from neuralode.reporting import failure_reason
-from neuralode.solution import Work
+from neuralode.core.failures import failure_reason
+from neuralode.core.solution import Work
 from neuralode.training.checkpoint import History, Position
 from neuralode.training.compiling import fresh, jit_for_one_use
 from neuralode.training.objective import Objective, batch_length

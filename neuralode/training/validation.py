@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from neuralode.choices import nearest, suggest
+from neuralode.core.choices import nearest, suggest
 
 
 class SettingsError(ValueError):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from neuralode import solve
-from neuralode.gradients.adjoint_rules import continuous_rule
+from neuralode.gradients.adjoint.rules import continuous_rule
 from neuralode.stepping.order_conditions import bernstein
 from neuralode.stepping.tableau import find_tableau
 

@@ -13,21 +13,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from neuralode.batch import select
-from neuralode.gradients.adjoint_error import ErrorCheck, Scales, Terms
-from neuralode.gradients.adjoint_rules import Rule, continuous_rule, discrete_rule
-from neuralode.gradients.backward import (
-    Pullback,
-    Seed,
-    held_back,
-    keep_accepted,
-    linearise,
-    pull_through_jump,
-)
-from neuralode.gradients.method import Inputs, Moving
-from neuralode.gradients.reverse import ReverseMode
-from neuralode.problem import Outcome, Problem, Settings
-from neuralode.solution import Status
+from neuralode.core.batch import select
+from neuralode.core.problem import Outcome, Problem, Settings
+from neuralode.core.solution import Status
+from neuralode.gradients.adjoint.error_control import ErrorCheck, Scales, Terms
+from neuralode.gradients.adjoint.rules import Rule, continuous_rule, discrete_rule
 from neuralode.stepping.control import Adaptive, Control, Retrace, largest
 from neuralode.stepping.dense import Step, fraction, point_cotangents, step_containing
 from neuralode.stepping.jumps import count_before, pick, smooth_stretch
@@ -35,6 +25,16 @@ from neuralode.stepping.loop import Progress, Trial, march
 from neuralode.stepping.record import Record, integrate_recording, rewind
 from neuralode.stepping.runge_kutta import stage_slopes
 from neuralode.stepping.sums import combine, total
+from neuralode.transforms.backward import (
+    Pullback,
+    Seed,
+    held_back,
+    keep_accepted,
+    linearise,
+    pull_through_jump,
+)
+from neuralode.transforms.method import Inputs, Moving
+from neuralode.transforms.reverse import ReverseMode
 
 # Slow growth, so that one estimate that is small by luck cannot license a far too long step.
 GROWTH = 2.0

@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PyTree
 
-from neuralode.arguments import Accuracy, Times, as_times, is_traced
-from neuralode.batch import Batch, select
-from neuralode.equations import Equations, FullState
-from neuralode.gradients.primitive import solve_problem
-from neuralode.inputs import declared_jumps
-from neuralode.problem import Params, Problem, Settings
-from neuralode.sharding import retype, untracked, varying_axes
-from neuralode.solution import Solution, Stats
+from neuralode.core.batch import Batch, select
+from neuralode.core.problem import Params, Problem, Settings
+from neuralode.core.solution import Solution, Stats
+from neuralode.internals.sharding import retype, untracked, varying_axes
+from neuralode.solving.arguments import Accuracy, Times, as_times, is_traced
+from neuralode.solving.equations import Equations, FullState
+from neuralode.solving.inputs import declared_jumps
+from neuralode.transforms.primitive import solve_problem
 
 MOST_FOLDED = 256
 

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from neuralode.gradients.method import Inputs, checked
-from neuralode.problem import Outcome, Params, Problem, Settings
+from neuralode.core.problem import Outcome, Params, Problem, Settings
 from neuralode.stepping.jumps import smooth_stretch
+from neuralode.transforms.method import Inputs, checked
 
 
 def jvp_with_times(problem: Problem, settings: Settings, dot: Any) -> tuple[Outcome, Array | None]:

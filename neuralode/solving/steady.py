@@ -12,11 +12,11 @@ import optimistix
 from jax.interpreters import partial_eval
 from jaxtyping import Array, PyTree
 
-from neuralode.equations import trace_equations
-from neuralode.problem import Params
-from neuralode.solver import solve
+from neuralode.core.problem import Params
+from neuralode.internals.tracing import Program
+from neuralode.solving.entry import solve
+from neuralode.solving.equations import trace_equations
 from neuralode.stepping.implicit import MOST_STATES
-from neuralode.tracing import Program
 
 # Solver, span in the field's fastest time scales, and steps. Explicit steps are far cheaper.
 QUICK_SETTLING, STIFF_SETTLING = ("tsit5", 30, 50), ("kvaerno3", 1e9, 500)

@@ -11,11 +11,11 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 from jaxtyping import Array, ArrayLike
 
-from neuralode.arguments import is_traced
-from neuralode.batch import along
-from neuralode.choices import unknown_choice
+from neuralode.core.batch import along
+from neuralode.core.choices import unknown_choice
+from neuralode.internals.tracing import Program, with_io
+from neuralode.solving.arguments import is_traced
 from neuralode.stepping.jumps import search
-from neuralode.tracing import Program, with_io
 
 KINDS = ("held", "linear", "cubic")
 MARK = "neuralode.time_since_samples"

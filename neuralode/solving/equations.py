@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from neuralode.hybrid import Event
-from neuralode.problem import EventRule, Params, System
-from neuralode.state import Layout
-from neuralode.tracing import Program, trace
+from neuralode.core.problem import EventRule, Params, System
+from neuralode.internals.tracing import Program, trace
+from neuralode.solving.hybrid import Event
+from neuralode.solving.layout import Layout
 
 
 class FullState(NamedTuple):

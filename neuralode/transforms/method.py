@@ -6,9 +6,9 @@ from typing import ClassVar, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from neuralode.batch import select
-from neuralode.problem import Outcome, Problem, Settings
-from neuralode.reporting import report
+from neuralode.core.batch import select
+from neuralode.core.failures import report
+from neuralode.core.problem import Outcome, Problem, Settings
 from neuralode.stepping import forward
 
 Moving = tuple[Array | None, ...]  # one entry a parameter; None where it is not differentiated

@@ -13,14 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from neuralode.batch import Levels, along, select
-from neuralode.gradients.backward import Pullback
-from neuralode.gradients.method import Moving
-from neuralode.problem import Problem
+from neuralode.core.batch import Levels, along, select
+from neuralode.core.problem import Problem
 from neuralode.stepping.control import guard_weight, largest
 from neuralode.stepping.dense import Step
 from neuralode.stepping.sums import combine, total
 from neuralode.stepping.tableau import Tableau
+from neuralode.transforms.backward import Pullback
+from neuralode.transforms.method import Moving
 
 # The estimate is of the lower-order method, so it overstates the error; and among many entries some
 # are near zero by chance. An array of n entries may exceed rtol by sqrt(n), within these bounds.

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from neuralode.problem import Outcome, Problem, Settings
-from neuralode.solution import SolveError, Status, Work
+from neuralode.core.problem import Outcome, Problem, Settings
+from neuralode.core.solution import SolveError, Status, Work
 
 ADVICE = {
     Status.BLOW_UP: "the solution blows up. Shorten the time span or bound the field; with fixed "

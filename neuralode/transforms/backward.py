@@ -7,16 +7,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from neuralode.batch import Levels, along, select
-from neuralode.gradients.method import Inputs, Moving
-from neuralode.problem import Outcome, Problem, Settings
-from neuralode.reporting import report
-from neuralode.solution import Status
+from neuralode.core.batch import Levels, along, select
+from neuralode.core.failures import report
+from neuralode.core.problem import Outcome, Problem, Settings
+from neuralode.core.solution import Status
 from neuralode.stepping.dense import Crossing
 from neuralode.stepping.jumps import cross_jump, pick
 from neuralode.stepping.loop import Progress
 from neuralode.stepping.resets import cross_events
 from neuralode.stepping.runge_kutta import Stage
+from neuralode.transforms.method import Inputs, Moving
 
 Pullback = Callable[[Array], tuple[Array, Moving]]  # v -> ((df/dy)^T v, (df/dparams)^T v)
 

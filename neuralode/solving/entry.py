@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from jaxtyping import ArrayLike, PyTree
 
-from neuralode import arguments
-from neuralode.assembly import Given, Trajectory, solve_given
-from neuralode.equations import trace_equations
+from neuralode.core.failures import raise_failure
+from neuralode.core.problem import Settings
+from neuralode.core.solution import Solution, Work
 from neuralode.gradients import Gradient, find_gradient
-from neuralode.hybrid import Event, Impulses
-from neuralode.problem import Settings
-from neuralode.reporting import raise_failure
-from neuralode.solution import Solution, Work
+from neuralode.solving import arguments
+from neuralode.solving.assembly import Given, Trajectory, solve_given
+from neuralode.solving.equations import trace_equations
+from neuralode.solving.hybrid import Event, Impulses
 from neuralode.stepping.tableau import find_tableau
 
 

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from neuralode.gradients.method import Inputs
-from neuralode.gradients.primitive import solve_problem
-from neuralode.problem import EventRule, Params, Problem, Settings
+from neuralode.core.problem import EventRule, Params, Problem, Settings
 from neuralode.stepping.resets import timed_reset
+from neuralode.transforms.method import Inputs
+from neuralode.transforms.primitive import solve_problem
 
 ROUNDING_UNITS = 1000
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 from jaxtyping import Array
 
-from neuralode.sharding import retype, varying_axes, without_casts
+from neuralode.internals.sharding import retype, varying_axes, without_casts
 
 
 class Program:

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from neuralode.batch import Batch, Levels, along
-from neuralode.solution import Work
+from neuralode.core.batch import Batch, Levels, along
+from neuralode.core.solution import Work
 
 if TYPE_CHECKING:
     from neuralode.stepping.tableau import Tableau

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive, unmapped_aval
 from jax.interpreters import ad, batching, mlir
 
-from neuralode.batch import Batch
-from neuralode.gradients.method import checked
-from neuralode.gradients.times import jvp_with_times
-from neuralode.problem import Outcome, Problem, Settings
+from neuralode.core.batch import Batch
+from neuralode.core.problem import Outcome, Problem, Settings
+from neuralode.transforms.method import checked
+from neuralode.transforms.times import jvp_with_times
 
 solve_p = Primitive("neuralode_solve")
 solve_p.multiple_results = True

@@ -14,13 +14,13 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array
 
-from neuralode.gradients import backward
-from neuralode.gradients.linear import linear_map
-from neuralode.gradients.method import Gradient, Inputs, Moving, checked
-from neuralode.gradients.primitive import solve_problem
-from neuralode.gradients.variational import ys_tangent
-from neuralode.problem import Outcome, Problem, Settings
+from neuralode.core.problem import Outcome, Problem, Settings
+from neuralode.internals.linear import linear_map
 from neuralode.stepping.loop import Progress
+from neuralode.transforms import backward
+from neuralode.transforms.method import Gradient, Inputs, Moving, checked
+from neuralode.transforms.primitive import solve_problem
+from neuralode.transforms.variational import ys_tangent
 
 
 class ReverseMode(Gradient):

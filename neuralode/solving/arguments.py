@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from neuralode.core.failures import misplaced_time
 from neuralode.gradients import Gradient
-from neuralode.hybrid import Event, Impulses
-from neuralode.reporting import misplaced_time
+from neuralode.solving.hybrid import Event, Impulses
 from neuralode.stepping.implicit import MOST_STATES
 from neuralode.stepping.tableau import Tableau
 

@@ -1,0 +1,1 @@
+"""Every use of JAX below its everyday interface. A new JAX release can break only this folder."""

@@ -1,0 +1,1 @@
+"""What lets `jit`, `grad`, `jvp` and `vmap` reach a solve, whichever method differentiates it."""
