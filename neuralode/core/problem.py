@@ -46,6 +46,7 @@ class Settings:
     gradient: Any
     throw: bool
     monitor: Callable[[Work], None] | None
+    backend: str = "auto"
 
 
 class Outcome(NamedTuple):

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from neuralode.core.choices import unknown_choice
 from neuralode.core.failures import misplaced_time
 from neuralode.gradients import Gradient
 from neuralode.solving.hybrid import Event, Impulses
@@ -93,6 +94,11 @@ def checked_accuracy(rtol: Any, atol: Any, dt: Any, dtmax: Any) -> Accuracy:
     return Accuracy(
         *jax.tree.map(lambda x: x if is_traced(x) else float(x), (rtol, atol, dt, dtmax))
     )
+
+
+def check_choice(name: str, given: str, choices: tuple[str, ...]) -> None:
+    if given not in choices:
+        raise ValueError(unknown_choice(name, str(given), choices))
 
 
 def check_steps(tableau: Tableau, dt: Any, dtmax: Any, max_steps: Any) -> None:

@@ -38,6 +38,7 @@ def solve(
     max_steps: int | None = None,
     throw: bool = True,
     monitor: Callable[[Work], None] | None = None,
+    backend: str = "auto",
 ) -> Solution:
     """Solve `y' = field(t, y)` from `y0` at `ts[0]`, and return the state at each of `ts`.
 
@@ -58,6 +59,7 @@ def solve(
         max_steps: A guard against endless solves. Only `"backprop"` pays for a large one.
         throw: Raise on failure. If False, see `sol.ok` and `sol.status`.
         monitor: Called on the host with the `Work` of each forward and backward pass.
+        backend: `"xla"`, `"native"`, or `"auto"` for whichever is faster.
 
     Example:
         >>> sol = solve(lambda t, y: -y, 1.0, [0.0, 1.0])
@@ -65,6 +67,7 @@ def solve(
         0.368
     """
     tableau, method = find_tableau(solver), find_gradient(gradient)
+    arguments.check_choice("backend", backend, ("auto", "native", "xla"))
     arguments.check_steps(tableau, dt, dtmax, max_steps)
     accuracy = arguments.checked_accuracy(rtol, atol, dt, dtmax)
     events, amounts = arguments.as_events(event), arguments.checked_amounts(impulses, y0)
@@ -79,7 +82,7 @@ def solve(
         known = None if events else arguments.fixed_step_count(times, dt)
         max_steps = known or method.default_max_steps(size * dtype.itemsize)
     max_steps = int(max_steps) + tableau.implicit * len(times.ts)
-    settings = Settings(tableau, max_steps, method, bool(throw), monitor)
+    settings = Settings(tableau, max_steps, method, bool(throw), monitor, backend)
     given = Given(start, times, accuracy, params, amounts)
 
     # Outside any transformation a failure can be raised as a plain Python error.

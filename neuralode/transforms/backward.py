@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from neuralode.core.batch import Levels, along, select
+from neuralode.core.batch import Levels, select
 from neuralode.core.failures import report
 from neuralode.core.problem import Outcome, Problem, Settings
 from neuralode.core.solution import Status
@@ -115,29 +115,35 @@ def keep_accepted(problem: Problem, accepted: Array, new: Moving, old: Moving) -
 
 
 def conclude(
-    problem: Problem,
-    settings: Settings,
-    inputs: Inputs,
-    seed: Seed,
-    progress: Progress,
-    found: Inputs,
+    problem: Problem, params: Moving, seed: Seed, progress: Progress, found: Inputs
 ) -> Inputs:
-    """The cotangents of `inputs`. Raises if the pass failed, or makes NaN what it had a part in."""
+    """The cotangents of y0 and `params`: NaN wherever a sample that failed had a part in them."""
     assert found.y0 is not None
-    outcome = Outcome(seed.ys_bar, -progress.t, progress.status, progress.steps, progress.rejected)
-    count = (progress.steps + progress.rejected) * len(settings.tableau.a)
-    spoilt = report("backward", problem, settings, outcome, count)
-    spoilt |= (progress.status != Status.OK) | seed.poisoned
-
-    at_start = pull_through_jump(problem, inputs.params, jnp.zeros_like(problem.end), problem.y0)
+    spoilt = (progress.status != Status.OK) | seed.poisoned
+    at_start = pull_through_jump(problem, params, jnp.zeros_like(problem.end), problem.y0)
     costate, jump_terms = at_start(found.y0)
 
-    def rescaled(gradient: Array | None, jump_term: Any, levels: Levels) -> Array | None:
+    def rescaled(gradient: Array | None, jump_term: Any) -> Array | None:
         if gradient is None:
             return None
-        factor = jnp.where(problem.batch.to_copies(spoilt, levels, jnp.any), jnp.nan, seed.scale)
-        return ((gradient + jump_term) * along(factor, gradient)).astype(gradient.dtype)
+        return ((gradient + jump_term) * seed.scale).astype(gradient.dtype)
 
-    y0_bar = select(~spoilt, costate * seed.scale + seed.y0_bar, jnp.nan)
-    params_bar = map(rescaled, found.params, jump_terms, problem.batch.levels)
-    return Inputs(None if inputs.y0 is None else y0_bar, tuple(params_bar))
+    params_bar = tuple(map(rescaled, found.params, jump_terms))
+    return _spoil(problem, spoilt, Inputs(costate * seed.scale + seed.y0_bar, params_bar))
+
+
+def checked_gradient(
+    problem: Problem, settings: Settings, progress: Progress, found: Inputs
+) -> Inputs:
+    """The gradient of a backward pass, which raises when used if that failed and should throw."""
+    outcome = Outcome(problem.y0, -progress.t, progress.status, progress.steps, progress.rejected)
+    count = (progress.steps + progress.rejected) * len(settings.tableau.a)
+    return _spoil(problem, report("backward", problem, settings, outcome, count), found)
+
+
+def _spoil(problem: Problem, spoilt: Array, found: Inputs) -> Inputs:
+    params = tuple(
+        None if x is None else select(~problem.batch.to_copies(spoilt, own, jnp.any), x, jnp.nan)
+        for x, own in zip(found.params, problem.batch.levels)
+    )
+    return Inputs(None if found.y0 is None else select(~spoilt, found.y0, jnp.nan), params)

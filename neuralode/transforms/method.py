@@ -10,6 +10,7 @@ from neuralode.core.batch import select
 from neuralode.core.failures import report
 from neuralode.core.problem import Outcome, Problem, Settings
 from neuralode.stepping import forward
+from neuralode.transforms.engine import run_forward
 
 Moving = tuple[Array | None, ...]  # one entry a parameter; None where it is not differentiated
 
@@ -61,6 +62,14 @@ class Gradient(abc.ABC):
                 f"gradient={self.name!r} does not support {feature}. "
                 "Use gradient='adjoint', the default"
             )
+
+
+def solved(problem: Problem, settings: Settings) -> Outcome:
+    """The checked outcome of a solve in which nothing is differentiated."""
+    outcome, _ = run_forward(
+        lambda problem: (settings.gradient.integrate(problem, settings), None), problem, settings
+    )
+    return checked(problem, settings, outcome)
 
 
 def checked(problem: Problem, settings: Settings, outcome: Outcome) -> Outcome:

@@ -13,7 +13,7 @@ from jax.interpreters import ad, batching, mlir
 
 from neuralode.core.batch import Batch
 from neuralode.core.problem import Outcome, Problem, Settings
-from neuralode.transforms.method import checked
+from neuralode.transforms.method import solved
 from neuralode.transforms.times import jvp_with_times
 
 solve_p = Primitive("neuralode_solve")
@@ -27,8 +27,7 @@ def solve_problem(problem: Problem, settings: Settings) -> Outcome:
 
 
 def _solve(*leaves: Any, tree: Any, settings: Settings) -> Outcome:
-    problem = tree.unflatten(leaves)
-    return checked(problem, settings, settings.gradient.integrate(problem, settings))
+    return solved(tree.unflatten(leaves), settings)
 
 
 def _types(*leaves: Any, tree: Any, settings: Settings) -> tuple:

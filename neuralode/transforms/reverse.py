@@ -18,6 +18,7 @@ from neuralode.core.problem import Outcome, Problem, Settings
 from neuralode.internals.linear import linear_map
 from neuralode.stepping.loop import Progress
 from neuralode.transforms import backward
+from neuralode.transforms.engine import run_backward, run_forward
 from neuralode.transforms.method import Gradient, Inputs, Moving, checked
 from neuralode.transforms.primitive import solve_problem
 from neuralode.transforms.variational import ys_tangent
@@ -63,18 +64,29 @@ def _solve(settings: Settings, inputs: Inputs, problem: Problem) -> tuple[Array,
 
 def _solve_forward(settings: Settings, inputs: Inputs, problem: Problem) -> tuple[tuple, tuple]:
     problem = inputs.into(problem)
-    outcome, record = settings.gradient.forward_pass(problem, settings)
+    outcome, record = run_forward(
+        lambda problem: settings.gradient.forward_pass(problem, settings), problem, settings
+    )
     outcome = checked(problem, settings, outcome)
     return (outcome.ys, outcome), (inputs, problem, outcome._replace(ys=outcome.ys[:, :0]), record)
 
 
 def _solve_backward(settings: Settings, residuals: tuple, cotangents: tuple) -> tuple[Inputs, None]:
     inputs, problem, outcome, record = residuals
-    seed = backward.make_seed(problem, outcome, cotangents[0])
-    problem = backward.with_stand_ins(problem, seed.last > 0)
-    params = inputs.of(problem).params
-    progress, found = settings.gradient.backward_pass(problem, settings, params, record, seed)
-    return backward.conclude(problem, settings, inputs.of(problem), seed, progress, found), None
+    wanted = jax.tree.map(lambda _: True, inputs)
+
+    def pull_back(problem: Problem, record: Any, rows: tuple[Outcome, Array]) -> tuple:
+        seed = backward.make_seed(problem, *rows)
+        problem = backward.with_stand_ins(problem, seed.last > 0)
+        params = wanted.of(problem).params
+        progress, found = settings.gradient.backward_pass(problem, settings, params, record, seed)
+        y0_bar, params_bar = backward.conclude(problem, params, seed, progress, found)
+        return (progress, y0_bar), params_bar
+
+    rows = (outcome, cotangents[0])
+    (progress, y0_bar), params_bar = run_backward(pull_back, problem, settings, record, rows)
+    found = Inputs(None if inputs.y0 is None else y0_bar, params_bar)
+    return backward.checked_gradient(problem, settings, progress, found), None
 
 
 _solve.defvjp(_solve_forward, _solve_backward)

@@ -12,7 +12,7 @@ from jaxtyping import Array
 
 from neuralode.core.problem import Outcome, Params, Problem, Settings
 from neuralode.stepping.jumps import smooth_stretch
-from neuralode.transforms.method import Inputs, checked
+from neuralode.transforms.method import Inputs, solved
 
 
 def jvp_with_times(problem: Problem, settings: Settings, dot: Any) -> tuple[Outcome, Array | None]:
@@ -28,8 +28,7 @@ def jvp_with_times(problem: Problem, settings: Settings, dot: Any) -> tuple[Outc
         behind = -_slope(problem, problem.ts[:, 0], problem.y0, after=True) * dot.ts[:, :1]
         tangents = tangents._replace(y0=behind if dot.y0 is None else dot.y0 + behind)
     if not jax.tree.leaves(tangents):
-        problem = jax.lax.stop_gradient(problem)
-        return checked(problem, settings, settings.gradient.integrate(problem, settings)), None
+        return solved(jax.lax.stop_gradient(problem), settings), None
 
     outcome, ys_dot = settings.gradient.jvp(problem, settings, tangents)
     if dot.ts is not None:
