@@ -3,6 +3,7 @@
 import functools
 import logging
 import re
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -12,6 +13,9 @@ from jaxtyping import Array
 
 from neuralode.core.problem import Outcome, Problem, Settings
 from neuralode.core.solution import SolveError, Status, Work
+
+# The engine of the pass that was traced last, which is the one that `report` is called for.
+LAST_BACKEND = ContextVar("backend", default="xla")
 
 ADVICE = {
     Status.BLOW_UP: "the solution blows up. Shorten the time span or bound the field; with fixed "
@@ -90,7 +94,8 @@ def report(
     """
     if settings.monitor is not None:
         counts = (outcome.steps, outcome.rejected, evaluations)
-        jax.debug.callback(functools.partial(_tell, settings, phase), *counts, problem.end)
+        tell = functools.partial(_tell, settings, phase, LAST_BACKEND.get())
+        jax.debug.callback(tell, *counts, problem.end)
     nothing = jnp.zeros(outcome.status.shape, bool)
     if not settings.throw:
         return nothing
@@ -114,8 +119,9 @@ def _not_ours(record: logging.LogRecord) -> bool:
     return not (record.exc_info and isinstance(record.exc_info[1], SolveError))
 
 
-def _tell(settings: Settings, phase: str, *arrays: np.ndarray) -> None:
+def _tell(settings: Settings, phase: str, backend: str, *arrays: np.ndarray) -> None:
     *counts, spans = map(np.asarray, arrays)
     steps, rejected, evaluations = (int(count.sum()) for count in counts)
     assert settings.monitor is not None
-    settings.monitor(Work(phase, spans.size, steps, rejected, evaluations, float(spans.max())))
+    span = float(spans.max())
+    settings.monitor(Work(phase, spans.size, steps, rejected, evaluations, span, backend))

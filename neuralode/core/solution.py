@@ -47,6 +47,7 @@ class Work(NamedTuple):
     rejected: int
     evaluations: int
     span: float  # the longest |ts[-1] - ts[0]|
+    backend: str = "xla"  # or "native": the engine that ran the pass
 
 
 class Solution(eqx.Module):
