@@ -8,8 +8,8 @@ import numpy as np
 import optax
 from jaxtyping import Array
 
-from experiments.schema import Generated
-from experiments.systems import generate
+from experiments.configuration.schema import Generated
+from experiments.data.systems import generate
 
 STEPS, BATCH, MAX_STEPS = 300, 32, 64
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, PyTree
 from scipy.linalg import expm
 
 import neuralode
-from experiments.schema import Config
+from experiments.configuration.schema import Config
 from experiments.tasks import Task
 from neuralode.training import Objective
 

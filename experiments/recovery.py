@@ -9,7 +9,7 @@ from jaxtyping import Array, PyTree
 from scipy.integrate import solve_ivp
 
 import neuralode
-from experiments.schema import Config
+from experiments.configuration.schema import Config
 from experiments.tasks import Task
 from neuralode.training import Objective
 

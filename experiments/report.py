@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from experiments import page
-from neuralode.training.validation import SettingsError
+from experiments.reporting import page
+from neuralode.settings.validation import SettingsError
 
 REPORT = "report.html"
 MAX_VALUES_SHOWN = 24

@@ -1,20 +1,20 @@
 """The command line: `python -m experiments.sweep CONFIG key=a,b [key=value ...] [--out DIR]`."""
 
 import argparse
-import itertools
 import json
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from experiments import train
-from experiments.config import find_config, load_config
-from experiments.folder import check_folder, write_json
-from experiments.schema import Config
-from experiments.sweep_grid import Grid, Point, describe, parse_value
-from neuralode.training.validation import SettingsError
+from experiments.configuration.loading import find_config, load_config
+from experiments.configuration.schema import Config, method_label
+from experiments.running.folder import choose_folder, run_conflict, write_json
+from experiments.sweeping.grid import Grid, Point, describe, parse_value
+from neuralode.settings.validation import SettingsError
 
 INTERRUPTED = 130
 RECORD = "sweep.json"
@@ -48,8 +48,8 @@ def sweep(config: str | Path, keys: Sequence[str], out: Path | None = None) -> l
     run and gradient method."""
     grid = Grid.parse(keys)
     plan = [(point, _load(config, point)) for point in grid.points()]
-    folder = _default_folder(config, plan) if out is None else Path(out).expanduser()
-    _check(folder, plan)
+    name = f"{find_config(config).stem}-sweep"
+    folder = choose_folder(out and Path(out).expanduser(), name, partial(_conflict, plan))
     write_json(folder / RECORD, {"config": str(config), "keys": grid.axes})
     if "train.devices" in grid.swept:  # JAX reads this once, as the first run starts
         most = max(settings.train.devices or 1 for _, settings in plan)
@@ -65,11 +65,11 @@ def sweep(config: str | Path, keys: Sequence[str], out: Path | None = None) -> l
         if failure is None:
             methods = json.loads((run_folder / "summary.json").read_bytes())["methods"]
         else:
-            methods = {method: {"failure": failure} for method in settings.methods}
+            methods = {method_label(m): {"failure": failure} for m in settings.methods}
         labels["run"] = point.folder_name
         rows += [result | labels | {"method": method} for method, result in methods.items()]
 
-    from experiments.sweep_results import write_results
+    from experiments.sweeping.results import write_results
 
     write_results(folder, grid, rows)
     return rows
@@ -85,30 +85,15 @@ def _load(config: str | Path, point: Point) -> Config:
         raise
 
 
-def _check(folder: Path, plan: list[tuple[Point, Config]]) -> None:
-    """Refuses, before anything runs, a folder in which something would be overwritten."""
-    if folder.is_file():
-        raise SettingsError(f"{folder} is a file; choose another --out")
+def _conflict(plan: list[tuple[Point, Config]], folder: Path) -> str | None:
+    """What the sweep would overwrite in `folder`, if anything."""
     for name in () if (folder / RECORD).exists() else OUTPUTS:
         if (folder / name).exists():
-            raise SettingsError(
-                f"{folder} holds {name}, which is not from a sweep; choose another --out"
-            )
+            return f"holds {name}, which is not from a sweep"
     for point, settings in plan:
-        if (run_folder := folder / "runs" / point.folder_name).exists():
-            check_folder(run_folder, settings)
-
-
-def _default_folder(config: str | Path, plan: list[tuple[Point, Config]]) -> Path:
-    name = f"{find_config(config).stem}-sweep"
-    for number in itertools.count(1):
-        folder = Path("runs", name if number == 1 else f"{name}-{number}")
-        try:
-            _check(folder, plan)
-        except SettingsError:
-            continue
-        break
-    return folder
+        if reason := run_conflict(settings, folder / "runs" / point.folder_name):
+            return f"has runs/{point.folder_name}, which {reason}"
+    return None
 
 
 def _run(config: str | Path, point: Point, folder: Path) -> str | None:

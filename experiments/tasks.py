@@ -7,18 +7,17 @@ from typing import TYPE_CHECKING, Any
 import jax
 from jaxtyping import PyTree
 
-from experiments.schema import Config
-from experiments.sources import load_data
+from experiments.configuration.schema import Config
+from experiments.data.sources import load_data
+from neuralode.fitting.result import Fit
+from neuralode.fitting.study import Study
+from neuralode.settings.importing import import_named
+from neuralode.settings.training import FULL_BATCH, LoopSettings, Tolerances
+from neuralode.settings.validation import SettingsError
+from neuralode.storage.archive import save_params
 from neuralode.training.compiling import jit_for_one_use
-from neuralode.training.importing import import_named
 from neuralode.training.loop import Trained
 from neuralode.training.objective import Objective
-from neuralode.training.optimisers import FULL_BATCH
-from neuralode.training.problem import Problem
-from neuralode.training.result import Fit
-from neuralode.training.saving import save_params
-from neuralode.training.settings import LoopSettings, Tolerances
-from neuralode.training.validation import SettingsError
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -55,16 +54,16 @@ class Task:
 class SeriesTask(Task):
     """The problem that `neuralode.fit` solves. Losses are mean squares in the data's units."""
 
-    def __init__(self, problem: Problem) -> None:
-        with problem.precision():
-            super().__init__(problem.objective())
-        self.problem = problem
+    def __init__(self, study: Study) -> None:
+        with study.precision():
+            super().__init__(study.objective())
+        self.study = study
 
     def settings(self, config: Config) -> tuple[LoopSettings, Tolerances]:
-        return self.problem.settings, self.problem.settings
+        return self.study.settings, self.study.settings
 
     def evaluate(self, params: PyTree, options: Mapping[str, Any]) -> dict[str, Any]:
-        fit = Fit(self.problem, params)
+        fit = Fit(self.study, params)
         found: dict[str, Any] = {}
         for part, score in [("train", fit.train_score), ("test", fit.test_score)]:
             found[f"{part}_loss"] = score and score.rmse**2
@@ -77,21 +76,21 @@ class SeriesTask(Task):
         return found
 
     def figures(self, params: Mapping[str, PyTree]) -> dict[str, "Figure"]:
-        from neuralode import plotting
+        from neuralode.fitting import plotting
 
-        fits = {method: Fit(self.problem, found) for method, found in params.items()}
+        fits = {method: Fit(self.study, found) for method, found in params.items()}
         return {"fit": plotting.plot_fits(fits), "field": plotting.plot_fields(fits)}
 
     def save(self, trained: Trained, path: Path) -> None:
-        Fit(self.problem, trained.params, trained.history.loss).save(path)
+        Fit(self.study, trained.params, trained.history.loss).save(path)
 
 
 def make_task(config: Config) -> tuple[Task, bool]:
     """The task of a config, and whether it runs in float64."""
     if config.task is None:
         data, test = load_data(config.data)
-        problem = Problem(data, config.model.field, config.fit_settings(), test)
-        return SeriesTask(problem), problem.settings.precision == "float64"
+        study = Study(data, config.model.field, config.fit_settings(), test)
+        return SeriesTask(study), study.settings.precision == "float64"
     usual = "float64" if config.train.optimiser in FULL_BATCH else "float32"
     wide = (config.precision or usual) == "float64"
     with jax.enable_x64(wide):

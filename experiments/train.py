@@ -4,12 +4,13 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
-from experiments.config import bundled_configs, find_config, load_config
-from experiments.extras import require
-from experiments.folder import check_folder, default_folder
-from neuralode.training.validation import SettingsError
+from experiments.configuration.extras import require
+from experiments.configuration.loading import bundled_configs, find_config, load_config
+from experiments.running.folder import choose_folder, run_conflict
+from neuralode.settings.validation import SettingsError
 
 MAX_CPU_DEVICES = 8
 
@@ -73,8 +74,8 @@ def _copy_config(name: str, target: Path) -> int:
 def _train(args: argparse.Namespace) -> int:
     config = load_config(args.config, args.overrides)
     path = find_config(args.config)
-    folder = args.out.expanduser() if args.out else default_folder(path.stem, config)
-    check_folder(folder, config)
+    out = args.out and args.out.expanduser()
+    folder = choose_folder(out, path.stem, partial(run_conflict, config))
     if config.tensorboard:
         require("tensorboardX", "tensorboard")
     if config.data.rdataset and not config.data.path:
@@ -82,8 +83,8 @@ def _train(args: argparse.Namespace) -> int:
     sys.path += [str(path.parent.resolve()), os.getcwd()]  # for the user's own packages
     _start_devices(args, config.train.devices)
 
-    from experiments.run import run
-    from experiments.table import print_summary
+    from experiments.reporting.table import print_summary
+    from experiments.running.run import run
 
     summary = run(config, folder)
     if not summary:  # another process has the results

@@ -17,6 +17,8 @@ from .data import (
     read_csv as read_csv,
     read_idx as read_idx,
 )
+from .fitting.entry import fit as fit
+from .fitting.result import Fit as Fit, load as load
 from .gradients import (
     Adjoint as Adjoint,
     Backprop as Backprop,
@@ -42,6 +44,6 @@ from .solving.entry import solve as solve
 from .solving.hybrid import Event as Event, Impulses as Impulses
 from .solving.inputs import Input as Input
 from .solving.steady import steady_state as steady_state
-from .training import Fit as Fit, TrainingError as TrainingError, fit as fit, load as load
+from .training import TrainingError as TrainingError
 
 __version__: str

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import neuralode
-from experiments.config import load_config
-from experiments.run import run
+from experiments.configuration.loading import load_config
+from experiments.running.run import run
 
 RELEASES = sorted((Path(__file__).parent / "released").iterdir())
 
@@ -21,5 +21,5 @@ def test_a_run_folder_opens_whole(release, tmp_path):
     rmse = neuralode.load(folder / "run").score().rmse
     np.testing.assert_allclose(rmse, before["adjoint"]["train_rmse"], rtol=1e-3)
 
-    assert run(load_config(str(folder / "levels.toml"), []), folder / "run")["methods"] == before
+    assert run(load_config(folder / "levels.toml"), folder / "run")["methods"] == before
     assert (folder / "run/report.html").exists()

@@ -9,10 +9,10 @@ import numpy as np
 from jax.scipy.ndimage import map_coordinates
 from jaxtyping import Array, PRNGKeyArray
 
-from experiments.extras import require
+from experiments.configuration.extras import require
 from neuralode.data.idx import Images, load_idx
+from neuralode.settings.validation import SettingsError
 from neuralode.training.objective import take
-from neuralode.training.validation import SettingsError
 
 HELD_OUT = 0.2
 MOST_CLASSES = 4096

@@ -12,30 +12,34 @@ import optax
 from jaxtyping import Array, PRNGKeyArray, PyTree
 from pydantic import Field
 
-from experiments.audits import Auditor
+from experiments.configuration.schema import Config
 from experiments.papers import block_costs
+from experiments.papers.common import (
+    ScoredOn,
+    class_scores,
+    each,
+    read_arguments,
+    scoring_options,
+)
 from experiments.papers.digit_data import distort, load_digits
-from experiments.papers.side_by_side import Arguments, read_arguments
-from experiments.schema import Config
+from experiments.running.audits import Auditor
 from experiments.tasks import Task
 from neuralode.data.idx import Images
 from neuralode.models.block import ODEBlock, ResidualBlock
 from neuralode.models.classifier import ImageClassifier
 from neuralode.models.conv import ConvField
 from neuralode.models.mlp import MLPField
-from neuralode.training.files import CHECKPOINT_FILE, MODEL_FILE
-from neuralode.training.loop import Trained, train
-from neuralode.training.objective import Objective, Stage, minibatches, take
-from neuralode.training.saving import save_params
-from neuralode.training.settings import solve_options
-from neuralode.training.storage import digest
-from neuralode.training.validation import (
+from neuralode.settings.validation import (
     AnyCase,
     Integer,
     OneOrMany,
     Positive,
     SettingsError,
 )
+from neuralode.storage.archive import digest, save_params
+from neuralode.storage.files import CHECKPOINT_FILE, MODEL_FILE
+from neuralode.training.loop import Trained, train
+from neuralode.training.objective import Objective, Stage, minibatches, take
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -48,7 +52,6 @@ RK_OPTIONS = {
     "gradient": "backprop",
     "max_steps": RK_STEPS + 1,
 }
-CHUNK = 200  # images scored at once
 MOST_TRAINING_IMAGES_SCORED = 1000
 TITLES = {"rknet": "RK-Net", "resnet": "ResNet", "no_block": "no block"}
 
@@ -56,7 +59,7 @@ Baseline = Annotated[Literal["rknet", "resnet", "no_block"], AnyCase]
 Count = Annotated[Integer, Field(ge=1, le=4096)]
 
 
-class DigitArguments(Arguments):
+class Arguments(ScoredOn):
     field: Annotated[Literal["conv", "mlp"], AnyCase] = "conv"
     channels: Count = 16
     vector: Count = 64  # the length of the MLP field's state
@@ -70,7 +73,7 @@ class Digits(Task):
     """Each gradient method trains the ODE-Net. The baselines get the same batches, once a run."""
 
     def __init__(self, config: Config) -> None:
-        self.config, self.given = config, read_arguments(DigitArguments, config)
+        self.config, self.given = config, read_arguments(Arguments, config)
         if self.given.baselines and jax.process_count() > 1:
             raise SettingsError("baselines train on one machine only; set arguments.baselines=[]")
         if config.train.batch_size is None:
@@ -112,7 +115,8 @@ class Digits(Task):
 
     def loss(self, network: ImageClassifier, example: Images, key: Array, **options: Any) -> Array:
         image = distort(example.images, key) if self.given.distort else example.images
-        return _cross_entropy(_logits(network, image, options), example.labels)
+        logits = _logits(network, image, **options)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, example.labels)
 
     def save(self, trained: Trained, path: Path) -> None:
         """Also trains the baselines, since only here is the folder for their checkpoints known."""
@@ -143,21 +147,11 @@ class Digits(Task):
         scores: dict[str, float] = {"weights": sum(leaf.size for leaf in weights)}
         seen = np.arange(min(len(self.data.train.labels), MOST_TRAINING_IMAGES_SCORED))
         for name, part in [("train", take(self.data.train, seen)), ("test", self.data.test)]:
-            count = len(part.labels)
-            # The last chunk wraps round, so that one compilation serves all.
-            chunks = np.resize(np.arange(count), (-(-count // CHUNK), CHUNK))
-            found = [_judge(network, take(part, rows), dict(options)) for rows in chunks]
-            losses, right = np.concatenate(found, axis=1, dtype=float)[:, :count]
-            scores |= {
-                f"{name}_loss": float(losses.mean()),
-                f"{name}_accuracy": float(right.mean()),
-            }
+            scores |= class_scores(name, each(_logits, network, part.images, options), part.labels)
         return scores
 
     def evaluate(self, params: PyTree, options: Mapping[str, Any]) -> dict[str, Any]:
-        # Scoring differentiates nothing, so one compilation serves every gradient method.
-        solver = self.config.solver
-        scores = self.score(params, solve_options(solver, solver.name, "adjoint"))
+        scores = self.score(params, scoring_options(self.config))
         rivals = {} if params is self.objective.params else self.baselines
         findings: dict[str, Any] = {
             f"{self.given.score_on} accuracy, {TITLES.get(name, 'ODE-Net')} (%)": (
@@ -206,22 +200,11 @@ class Digits(Task):
         return figures
 
 
-def _logits(network: ImageClassifier, pixels: Any, options: Mapping[str, Any]) -> Array:
+def _logits(network: ImageClassifier, pixels: Any, **options: Any) -> Array:
     solves = isinstance(network.block, ODEBlock)
     return network(pixels / 255, **(options if solves else {}))
-
-
-def _cross_entropy(logits: Array, labels: Any) -> Array:
-    return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
 
 
 @eqx.filter_jit
 def _encode(network: ImageClassifier, pixels: Array) -> Array:
     return jax.vmap(network.encode)(pixels / 255)
-
-
-@eqx.filter_jit
-def _judge(network: ImageClassifier, batch: Images, options: dict[str, Any]) -> tuple[Array, Array]:
-    """Each image's loss, and whether its class is right."""
-    logits = jax.vmap(lambda pixels: _logits(network, pixels, options))(batch.images)
-    return _cross_entropy(logits, batch.labels), logits.argmax(axis=1) == batch.labels

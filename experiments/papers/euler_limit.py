@@ -10,15 +10,18 @@ import numpy as np
 from jaxtyping import Array, PyTree
 from pydantic import Field, field_validator
 
-from experiments.papers.side_by_side import network_settings
-from experiments.schema import Config
+from experiments.configuration.schema import Config
+from experiments.papers.common import (
+    network_settings,
+    read_arguments,
+)
 from experiments.tasks import Task
 from neuralode.auditing import relative_error
 from neuralode.models.block import ODEBlock, ResidualBlock
 from neuralode.models.mlp import MLPField
+from neuralode.settings.validation import Integer, Section, SettingsError
 from neuralode.training.compiling import jit_for_one_use
 from neuralode.training.objective import Objective, Stage, minibatches
-from neuralode.training.validation import Integer, Section, SettingsError, validate
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -29,7 +32,7 @@ DEPTHS_DRAWN = (4, 16)
 PATHS_DRAWN = 8
 
 
-class EulerArguments(Section):
+class Arguments(Section):
     depths: list[Annotated[Integer, Field(ge=1, le=65_536)]] = Field(default=[16, 64, 256, 1024])
 
     @field_validator("depths")
@@ -66,7 +69,7 @@ class EulerLimit(Task):
             raise SettingsError(
                 "euler_limit needs precision=float64: rounding would hide the order"
             )
-        self.depths = validate(EulerArguments, config.arguments).depths
+        self.depths = read_arguments(Arguments, config).depths
         random = np.random.default_rng(config.seed)
         field = MLPField(2, time_dependent=config.model.time_dependent, **network_settings(config))
         self.train = twisted_points(random)
@@ -89,7 +92,7 @@ class EulerLimit(Task):
         }
 
     def figures(self, params: Mapping[str, PyTree]) -> dict[str, "Figure"]:
-        from neuralode.plotting import plot_curves
+        from neuralode.fitting.plotting import plot_curves
 
         blocks = {**params, "untrained": self.objective.params}
         curves = {

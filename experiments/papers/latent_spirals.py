@@ -4,22 +4,27 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import equinox as eqx
-import jax
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 from pydantic import Field
 
+from experiments.configuration.schema import Config
+from experiments.papers.common import (
+    ScoredOn,
+    each,
+    generator,
+    network_settings,
+    read_arguments,
+    scoring_options,
+)
 from experiments.papers.rnn_forecaster import RNNForecaster, next_point_loss
-from experiments.papers.side_by_side import Arguments, generator, network_settings, read_arguments
 from experiments.papers.spiral_data import FUTURE, STEP, WINDOW, draw_spirals
-from experiments.schema import Config
 from experiments.tasks import Task
+from neuralode.fitting.model.scaling import Scale, standard_scale
 from neuralode.models.latent import LatentODE
+from neuralode.settings.fitting import MAX_HIDDEN
+from neuralode.settings.validation import AnyCase, Integer, Positive, SettingsError
 from neuralode.training import Objective, Stage, minibatches, train
-from neuralode.training.compiling import jit_for_one_use
-from neuralode.training.scaling import Scale, standard_scale
-from neuralode.training.settings import MAX_HIDDEN, solve_options
-from neuralode.training.validation import AnyCase, Integer, Positive, SettingsError
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -31,7 +36,7 @@ SPIRALS_DRAWN, LATENT_PATHS_DRAWN = 4, 100
 Size = Annotated[Integer, Field(ge=1, le=MAX_HIDDEN)]
 
 
-class SpiralArguments(Arguments):
+class Arguments(ScoredOn):
     points: Annotated[Integer, Field(ge=2, le=WINDOW)] = 30
     series: Annotated[Integer, Field(ge=SPIRALS_DRAWN, le=100_000)] = 1000
     noise: Positive = 0.3
@@ -51,7 +56,7 @@ def negative_elbo(
 
 class LatentSpirals(Task):
     def __init__(self, config: Config) -> None:
-        given = read_arguments(SpiralArguments, config)
+        given = read_arguments(Arguments, config)
         sizes = given.series, given.points, given.noise
         training = draw_spirals(*sizes, generator(config, "train"), with_future=False)
         self.scored = draw_spirals(*sizes, generator(config, given.score_on), with_future=True)
@@ -70,8 +75,7 @@ class LatentSpirals(Task):
             **network,
         )
         super().__init__(Objective(model, negative_elbo, stages), test)
-        # Scoring differentiates nothing, so one compilation serves every gradient method.
-        self.options = solve_options(config.solver, config.solver.name, "adjoint")
+        self.options = scoring_options(config)
 
         self.rnn_forecasts: np.ndarray | None = None
         if given.baseline_hidden:
@@ -84,7 +88,7 @@ class LatentSpirals(Task):
 
     def predict(self, model: LatentODE | RNNForecaster, at: np.ndarray, **options: Any) -> Any:
         """For each scored spiral, in the data's units."""
-        return self.scale.undo(np.asarray(_predictions(model, *self.test, at, **options)))
+        return self.scale.undo(each(_prediction, model, self.test, options | {"at": at}))
 
     def evaluate(self, params: PyTree, options: Mapping[str, Any]) -> dict[str, Any]:
         forecasts = {
@@ -134,8 +138,8 @@ class LatentSpirals(Task):
     def _draw_latent_paths(self, axes: "Axes", model: LatentODE) -> None:
         # Without its decoder the model predicts its own latent state.
         bare = eqx.tree_at(lambda model: model.decoder, model, eqx.nn.Identity())
-        shown = (part[:LATENT_PATHS_DRAWN] for part in self.test)
-        paths = np.asarray(_predictions(bare, *shown, TIMES[:WINDOW], **self.options))
+        shown = [part[:LATENT_PATHS_DRAWN] for part in self.test]
+        paths = each(_prediction, bare, shown, self.options | {"at": TIMES[:WINDOW]})
         paths = paths - paths.mean(axis=(0, 1))
         plane = np.linalg.svd(paths.reshape(-1, model.latent), full_matrices=False)[2][:2]
         clockwise = self.scored.clockwise[: len(paths)]
@@ -150,11 +154,7 @@ class LatentSpirals(Task):
         axes.legend()
 
 
-@jit_for_one_use
-def _predictions(model: Any, ts: Array, ys: Array, at: Array, **options: Any) -> Array:
+def _prediction(model: Any, example: tuple[Array, Array], at: Array, **options: Any) -> Array:
     """Each path begins at its first observation, since contracting dynamics blow up backwards."""
-
-    def predict(ts: Array, ys: Array) -> Array:
-        return model.predict(ts, ys, at=at.clip(ts[0]), **options)
-
-    return jax.vmap(predict)(ts, ys)
+    ts, ys = example
+    return model.predict(ts, ys, at=at.clip(ts[0]), **options)

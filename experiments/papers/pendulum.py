@@ -11,13 +11,15 @@ from pydantic import Field
 from scipy.integrate import solve_ivp
 
 import neuralode
-from experiments.papers import side_by_side as shared
-from experiments.schema import Config
+from experiments.configuration.schema import Config
+from experiments.papers import common
+from experiments.papers.side_by_side import Scores, SideBySide
 from neuralode.models.mlp import MLPField
 from neuralode.models.structured import HamiltonianField, SecondOrderField
-from neuralode.training.validation import Integer, Number, OneOrMany
+from neuralode.settings.validation import Integer, Number, OneOrMany
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 TIMES = np.linspace(0, 2, 11)  # of each observed series
@@ -37,7 +39,7 @@ FIELDS: dict[str, Callable[..., Any]] = {
 }
 
 
-class Arguments(shared.Arguments):
+class Arguments(common.ScoredOn):
     models: Annotated[list[Literal["plain", "second_order", "hamiltonian"]], OneOrMany] = Field(
         default=["plain", "second_order", "hamiltonian"]
     )
@@ -67,12 +69,12 @@ def long_swing(field: Any, start: Array, **options: Any) -> Array:
     return neuralode.solve(field, start, LONG_TIMES, **options | LONG_OPTIONS).ys
 
 
-class Pendulum(shared.SideBySide):
+class Pendulum(SideBySide):
     def __init__(self, config: Config) -> None:
-        arguments = shared.read_arguments(Arguments, config)
-        network = shared.network_settings(config)
+        arguments = common.read_arguments(Arguments, config)
+        network = common.network_settings(config)
         train, test = (
-            swings(arguments.series, arguments.noise, shared.generator(config, part))
+            swings(arguments.series, arguments.noise, common.generator(config, part))
             for part in ("train", arguments.score_on)
         )
         models: dict[str, Any] = {name: FIELDS[name](**network) for name in arguments.models}
@@ -82,7 +84,7 @@ class Pendulum(shared.SideBySide):
         ys = neuralode.solve(model, example[0], TIMES, **options).ys
         return jnp.mean((ys[1:] - example[1:]) ** 2)
 
-    def score(self, model: Any) -> shared.Scores:
+    def score(self, model: Any) -> Scores:
         series = np.concatenate([self.train, self.test])
         paths = self.each(long_swing, model, series[:, 0]).astype(float)
         observed = np.searchsorted(LONG_TIMES, TIMES[1:] - 1e-9)
@@ -98,7 +100,7 @@ class Pendulum(shared.SideBySide):
             "early_energy_drift": float(drift[:, LONG_TIMES <= EARLY].mean()),
         }
 
-    def findings(self, scores: Mapping[str, shared.Scores]) -> shared.Scores:
+    def findings(self, scores: Mapping[str, Scores]) -> Scores:
         return {
             f"{what}, plain over {name}".replace("_", " "): scores["plain"][what] / found[what]
             for name, found in scores.items()
@@ -118,12 +120,12 @@ class Pendulum(shared.SideBySide):
         starts = self.test[np.argsort(energy(self.test[:, 0])), 0]
         return self.each(long_swing, model, starts[len(starts) * np.array([1, 4, 7]) // 8])
 
-    def _draw_phase(self, axes: Any, model: Any) -> None:
+    def _draw_phase(self, axes: "Axes", model: Any) -> None:
         for path in self._paths(model):
             axes.plot(*path.T, linewidth=0.6)
         axes.set(xlabel="angle", ylabel="momentum", xlim=(-3, 3), ylim=(-2.5, 2.5))
 
-    def _draw_energy(self, axes: Any, model: Any) -> None:
+    def _draw_energy(self, axes: "Axes", model: Any) -> None:
         for values in energy(self._paths(model)):
             axes.plot(LONG_TIMES, values, linewidth=0.8)
             axes.axhline(values[0], color="k", linestyle=":", linewidth=0.8)

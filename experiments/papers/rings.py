@@ -9,13 +9,15 @@ import numpy as np
 from jaxtyping import Array, PyTree
 from pydantic import Field
 
-from experiments.papers import side_by_side as shared
-from experiments.schema import Config
+from experiments.configuration.schema import Config
+from experiments.papers import common
+from experiments.papers.side_by_side import Scores, SideBySide, square_grid
 from neuralode.models.mlp import MLPField
 from neuralode.models.structured import AugmentedODE
-from neuralode.training.validation import Integer, OneOrMany
+from neuralode.settings.validation import Integer, OneOrMany
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 DISC, RING = (0.0, 0.5), (1.0, 1.5)  # radii
@@ -23,7 +25,7 @@ PATH_TIMES = np.linspace(0, 1, 25)
 PATHS_DRAWN = 200
 
 
-class Arguments(shared.Arguments):
+class Arguments(common.ScoredOn):
     models: Annotated[list[Literal["plain", "augmented"]], OneOrMany] = Field(
         default=["plain", "augmented"]
     )
@@ -56,16 +58,16 @@ def follow(model: Regressor, x: Array, **options: Any) -> dict[str, Array]:
     return {"path": solution.ys, "prediction": prediction, "evaluations": evaluations}
 
 
-class Rings(shared.SideBySide):
+class Rings(SideBySide):
     def __init__(self, config: Config) -> None:
-        arguments = shared.read_arguments(Arguments, config)
+        arguments = common.read_arguments(Arguments, config)
         extra = {"plain": 0, "augmented": arguments.extra}
-        network = shared.network_settings(config)
+        network = common.network_settings(config)
         models: dict[str, Regressor] = {
             name: Regressor(extra[name], **network) for name in arguments.models
         }
         train, test = (
-            nested_rings(arguments.points, shared.generator(config, part))
+            nested_rings(arguments.points, common.generator(config, part))
             for part in ("train", arguments.score_on)
         )
         super().__init__(config, models, train, test)
@@ -74,7 +76,7 @@ class Rings(shared.SideBySide):
         x, target = example
         return (model.readout(model.flow(x, **options).ys[-1]) - target) ** 2
 
-    def score(self, model: Regressor) -> shared.Scores:
+    def score(self, model: Regressor) -> Scores:
         train, test = (self.each(follow, model, xs) for xs, _ in (self.train, self.test))
         return {
             "train_loss": float(np.mean((train["prediction"] - self.train[1]) ** 2)),
@@ -84,7 +86,7 @@ class Rings(shared.SideBySide):
             "most_evaluations": int(np.max(test["evaluations"])),
         }
 
-    def findings(self, scores: Mapping[str, shared.Scores]) -> shared.Scores:
+    def findings(self, scores: Mapping[str, Scores]) -> Scores:
         return {
             f"{what.replace('_', ' ')}, augmented over plain": (
                 scores["augmented"][what] / scores["plain"][what]
@@ -99,7 +101,7 @@ class Rings(shared.SideBySide):
             "prediction_over_the_plane": self.panels(params, self._draw_prediction),
         }
 
-    def _draw_paths(self, axes: Any, model: Regressor) -> None:
+    def _draw_paths(self, axes: "Axes", model: Regressor) -> None:
         xs, targets = (part[:PATHS_DRAWN] for part in self.test)
         paths = self.each(follow, model, xs)["path"]
         weight = np.asarray(model.readout.weight)[0]
@@ -113,8 +115,8 @@ class Rings(shared.SideBySide):
         axes.set(xlabel="state along the readout", ylabel="widest direction across it")
         axes.legend()
 
-    def _draw_prediction(self, axes: Any, model: Regressor) -> None:
-        ticks, points = shared.square_grid(2.0, 64)
+    def _draw_prediction(self, axes: "Axes", model: Regressor) -> None:
+        ticks, points = square_grid(2.0, 64)
         values = self.each(follow, model, points)["prediction"].reshape(len(ticks), -1)
         mesh = axes.pcolormesh(ticks, ticks, values, cmap="RdBu", vmin=-1.5, vmax=1.5)
         axes.figure.colorbar(mesh, label="prediction")

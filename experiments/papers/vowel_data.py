@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from experiments.extras import require
+from experiments.configuration.extras import require
 from experiments.papers.ts_file import Labelled, read_ts
 from neuralode.data.dataset import DataError
 

@@ -10,18 +10,26 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 from optax import softmax_cross_entropy_with_integer_labels as cross_entropy
 from pydantic import Field
 
-from experiments.papers.side_by_side import Arguments, generator, network_settings, read_arguments
+from experiments.configuration.schema import Config
+from experiments.papers.common import (
+    ScoredOn,
+    class_scores,
+    each,
+    generator,
+    network_settings,
+    read_arguments,
+    scoring_options,
+)
 from experiments.papers.vowel_data import Utterances, find_training_file, read_split, thinned
-from experiments.schema import Config
 from experiments.tasks import Task
+from neuralode.fitting.model.scaling import standard_scale
 from neuralode.models.cde import NeuralCDE
+from neuralode.settings.fitting import MAX_HIDDEN
+from neuralode.settings.validation import Integer, Number, Positive
+from neuralode.storage.archive import digest
 from neuralode.training import Objective, Stage, minibatches
 from neuralode.training.compiling import jit_for_one_use
 from neuralode.training.objective import take
-from neuralode.training.scaling import standard_scale
-from neuralode.training.settings import MAX_HIDDEN, solve_options
-from neuralode.training.storage import digest
-from neuralode.training.validation import Integer, Number, Positive
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -31,7 +39,7 @@ FOLDS = 3  # validation holds out every third training series, and the seed says
 POINTS_DRAWN = 200
 
 
-class VowelArguments(Arguments):
+class Arguments(ScoredOn):
     drop: Annotated[Number, Field(ge=0, lt=1)] = 0.3
     hidden: Annotated[Integer, Field(ge=1, le=MAX_HIDDEN)] = 16
     spread: Positive = 0.3  # each channel is scaled to this standard deviation
@@ -42,7 +50,7 @@ class VowelArguments(Arguments):
 
 class Vowels(Task):
     def __init__(self, config: Config) -> None:
-        self.given = given = read_arguments(VowelArguments, config)
+        self.given = given = read_arguments(Arguments, config)
         files = dict(zip(("train", "test"), read_split(find_training_file(config.data.path))))
         self.classes = sorted(set(files["train"].labels))
         train, test = (
@@ -63,8 +71,7 @@ class Vowels(Task):
         model = NeuralCDE(channels, len(self.classes), given.hidden, **network_settings(config))
         stage = Stage(minibatches(self.train, config.train.batch_size, config.seed))
         super().__init__(Objective(model, self.loss, [stage], identity=digest(self.train)), test)
-        # Scoring differentiates nothing, so one compilation serves every gradient method.
-        self.options = solve_options(config.solver, config.solver.name, "adjoint")
+        self.options = scoring_options(config)
 
     def loss(
         self, model: NeuralCDE, example: Utterances, key: PRNGKeyArray, **options: Any
@@ -79,9 +86,7 @@ class Vowels(Task):
     def evaluate(self, params: PyTree, options: Mapping[str, Any]) -> dict[str, Any]:
         scores: dict[str, Any] = {}
         for name, part in [("train", self.train), ("test", self.test)]:
-            logits = _logits(params, part, **self.options)
-            scores[f"{name}_loss"] = float(cross_entropy(logits, part.label).mean())
-            scores[f"{name}_accuracy"] = float(np.mean(np.argmax(logits, axis=1) == part.label))
+            scores |= class_scores(name, each(_logits, params, part, self.options), part.label)
         accuracy = {f"{self.given.score_on} accuracy (%)": 100 * scores["test_accuracy"]}
         return scores | {"findings": accuracy}
 
@@ -116,6 +121,5 @@ class Vowels(Task):
         bottom.legend()
 
 
-@jit_for_one_use
-def _logits(model: NeuralCDE, part: Utterances, **options: Any) -> Array:
-    return jax.vmap(lambda one: model(one.ts, one.ys, one.mask, **options))(part)
+def _logits(model: NeuralCDE, one: Utterances, **options: Any) -> Array:
+    return model(one.ts, one.ys, one.mask, **options)

@@ -1,7 +1,6 @@
 """Calling a user's loss with our solve options, and hearing back from its solves."""
 
 import inspect
-import logging
 import re
 import threading
 from collections.abc import Callable, Iterator
@@ -14,7 +13,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from neuralode.core.choices import unknown_choice
-from neuralode.core.solution import SolveError, Work
+from neuralode.core.solution import Work
+from neuralode.internals.randomness import uses_random_keys
 from neuralode.solving.entry import solve
 
 Loss = Callable[..., Array]
@@ -61,22 +61,7 @@ def draws_random_numbers(
 ) -> bool:
     arrays, rest = eqx.partition(params, eqx.is_inexact_array)
     program = jax.make_jaxpr(lambda arrays: call(loss, eqx.combine(arrays, rest), args, options))
-    return "random_bits" in str(program(arrays))
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """JAX logs a traceback for each failed solve, which here is a result and not an accident."""
-
-    def is_unexpected(record: logging.LogRecord) -> bool:
-        return not (record.exc_info and isinstance(record.exc_info[1], SolveError))
-
-    logger = logging.getLogger("jax._src.callback")
-    logger.addFilter(is_unexpected)
-    try:
-        yield
-    finally:
-        logger.removeFilter(is_unexpected)
+    return uses_random_keys(program(arrays).jaxpr)
 
 
 class _Listener:

@@ -13,11 +13,11 @@ from jaxtyping import PyTree
 from neuralode.auditing.calling import Loss, LossError, check_options, draws_random_numbers
 from neuralode.auditing.differences import Mismatch, cross_check
 from neuralode.auditing.leaves import Leaves, as_parameters, named_leaves, norm, ratio, widened
-from neuralode.auditing.luck import unless_lucky, unluckiest_loss
 from neuralode.auditing.measuring import measure
 from neuralode.auditing.reference import RTOL, Solved, solve_reference
 from neuralode.auditing.results import Audit, MethodResult
 from neuralode.auditing.sizes import usual_sizes
+from neuralode.auditing.step_placement import unless_step_dependent, worst_loss
 from neuralode.core.failures import failure_reason
 from neuralode.gradients import find_gradient
 
@@ -86,9 +86,12 @@ def audit(
         for name, result in results.items()
     }
     if any(result.ok for result in results.values()):
-        luck = solved.value, unluckiest_loss(solved, widened(params), solve_options)
+        losses = solved.value, worst_loss(solved, widened(params), solve_options)
         allowed = tolerance * sizes.nearby_loss
-        results = {name: unless_lucky(result, *luck, allowed) for name, result in results.items()}
+        results = {
+            name: unless_step_dependent(result, *losses, allowed)
+            for name, result in results.items()
+        }
     stand_ins = {name for name, leaf in exact.items() if sizes.gradient[name] != norm(leaf)}
     return Audit(
         results,

@@ -10,7 +10,7 @@ import equinox as eqx
 import jax
 from jaxtyping import Array, PyTree
 
-from neuralode.auditing.calling import MONITOR, Loss, call, quietly
+from neuralode.auditing.calling import MONITOR, Loss, call
 from neuralode.auditing.compiling import compile_program
 from neuralode.auditing.leaves import widened
 from neuralode.auditing.results import MethodResult
@@ -37,7 +37,7 @@ def measure(
         return compile_program(jax.value_and_grad(value), arrays, wide=wide)
 
     def run(program: jax.stages.Compiled, point: PyTree = arrays) -> tuple[Array, PyTree]:
-        with jax.enable_x64(precision), quietly():
+        with jax.enable_x64(precision):
             return jax.block_until_ready(program(point))
 
     try:

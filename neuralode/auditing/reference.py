@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from neuralode.auditing.calling import CONTRACT, MONITOR, Loss, LossError, call, quietly
+from neuralode.auditing.calling import CONTRACT, MONITOR, Loss, LossError, call
 from neuralode.auditing.compiling import compile_program
 from neuralode.auditing.leaves import as_parameters, widened
 from neuralode.core.failures import failure_reason
@@ -92,7 +92,7 @@ class Reference:
         arrays, rest = eqx.partition(leaves, eqx.is_array)
         shapes = tuple(x if x is None else jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays)
         program = _program(structure, tuple(rest), shapes, differentiate)
-        with jax.enable_x64(True), quietly():
+        with jax.enable_x64(True):
             return widened(program(arrays))
 
 

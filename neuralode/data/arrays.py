@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from neuralode.data.columns import Column
+from neuralode.data.columns import Column, Labels
 from neuralode.data.dataset import DataError, Dataset
 from neuralode.data.frame import evenly_spaced
 from neuralode.data.numeric import NumberReader
-from neuralode.data.options import Names, Options, as_names, check_interval
 from neuralode.data.series import assemble
 from neuralode.data.times import read_times
+from neuralode.settings.reading import Reading
+from neuralode.settings.validation import validate
 
 
 def from_arrays(
@@ -25,9 +26,9 @@ def from_arrays(
     interval: float | None = None,
     lengths: Any = None,
     ids: Sequence[Any] | None = None,
-    names: Names = None,
-    input_names: Names = None,
-    covariate_names: Names = None,
+    names: Labels = None,
+    input_names: Labels = None,
+    covariate_names: Labels = None,
     **options: Any,
 ) -> Dataset:
     """Series from arrays.
@@ -46,7 +47,9 @@ def from_arrays(
         ids, names, input_names, covariate_names: labels.
         **options: as for `read_csv`.
     """
-    cell_options = Options.checked(options)
+    cell_options = validate(Reading, options | {"interval": interval}, DataError)
+    if cell_options.named:
+        raise DataError("arrays have no columns to name; label them with names= and ids=")
     if (ts is None) == (interval is None):
         raise DataError("give either the times ts or, with ts=None, a fixed interval=")
     own_times = ts is not None and _depth(ts) > 1
@@ -75,10 +78,11 @@ def from_arrays(
     if not (counts := np.bincount(series[keep], minlength=len(sizes))).all():
         raise DataError(f"series {counts.argmin()} has no rows")
 
-    def columns(array: np.ndarray, what: str, labels: Names, stem: str) -> dict[str, Column]:
+    def columns(array: np.ndarray, what: str, labels: Labels, stem: str) -> dict[str, Column]:
         width = array.shape[1]
         defaults = [stem] if width == 1 else [f"{stem}{i}" for i in range(width)]
-        chosen = _labels(as_names(labels) or defaults, width, f"columns of {what}")
+        given = validate(Reading, {"observe": labels}, DataError).observe
+        chosen = _labels(given or defaults, width, f"columns of {what}")
         return {
             name: Column(what, name, pd.Series(array[keep, i], index))
             for i, name in enumerate(chosen)
@@ -90,7 +94,6 @@ def from_arrays(
     constants = nothing if covariates is None else _covariates(covariates, len(sizes))[series]
     numbers = NumberReader((), cell_options, expect_commas=False)
     if ts is None:
-        check_interval(interval)
         times = evenly_spaced(series[keep], interval, cell_options)
     else:
         times = read_times(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +11,8 @@ import pandas as pd
 
 from neuralode.core.choices import unknown_choice
 from neuralode.data.dataset import DataError
+
+Labels = str | Iterable[str] | None
 
 _UNIT = re.compile(r"[(\[].*[)\]]\s*$|, .*")
 # From strict to loose, so that "t" and "T" can still be two columns.

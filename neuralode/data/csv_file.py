@@ -5,28 +5,25 @@ from pathlib import Path
 from typing import Any
 
 from neuralode.core.choices import unknown_choice
-from neuralode.data.columns import Column, Header
+from neuralode.data.columns import Column, Header, Labels
 from neuralode.data.dataset import DataError, Dataset
 from neuralode.data.frame import complete_roles, from_columns
 from neuralode.data.layout import find_layout
-from neuralode.data.options import Names, Options, Roles, check_choice
 from neuralode.data.rows import data_rows
+from neuralode.settings.reading import Reading
+from neuralode.settings.validation import validate
 
 MAX_FILE_BYTES = 2**30
 
 
 def read_csv(
     path: str | os.PathLike[str],
-    time: Names = None,
-    observe: Names = None,
-    id: Names = None,
-    covariates: Names = (),
-    inputs: Names = (),
+    time: Labels = None,
+    observe: Labels = None,
+    id: Labels = None,
+    covariates: Labels = (),
+    inputs: Labels = (),
     interval: float | str | None = None,
-    *,
-    separator: str | None = None,
-    encoding: str = "utf-8-sig",
-    empty_rows: str | None = None,
     **options: Any,
 ) -> Dataset:
     """Series from a text file with one row a sample.
@@ -56,23 +53,20 @@ def read_csv(
     Raises:
         DataError: naming the file and, for a bad cell, its row, column and text.
     """
-    roles = Roles.checked(time, observe, id, covariates, inputs, interval)
-    cell_options = Options.checked(options)
-    check_choice("empty_rows", empty_rows, (None, "missing", "skip"))
-    if separator is not None and (len(separator) != 1 or separator in '"\r\n'):
-        raise DataError(f"separator must be one character, such as ';', not {separator!r}")
+    roles = dict(time=time, observe=observe, id=id, covariates=covariates, inputs=inputs)
+    reading = validate(Reading, options | roles | {"interval": interval}, DataError)
     if not isinstance(path, str | os.PathLike):
         raise DataError(f"read_csv needs a path, not {type(path).__name__}. See from_frame")
 
     source = os.fspath(path)
-    text = _read_text(Path(path).expanduser(), encoding)
-    layout = find_layout(text, roles.named, separator, source)
+    text = _read_text(Path(path).expanduser(), reading.encoding)
+    layout = find_layout(text, reading.named, reading.separator, source)
     header = Header(layout.header, source)
-    roles = complete_roles(roles, header)
-    time_position = header.find(roles.time[0]) if roles.time else None
-    cells = data_rows(text, layout, time_position, empty_rows, cell_options, source)
+    reading = complete_roles(reading, header)
+    time_position = header.find(reading.time[0]) if reading.time else None
+    cells = data_rows(text, layout, time_position, reading, source)
     table = [Column(source, name, cells[i]) for i, name in enumerate(layout.header)]
-    return from_columns(table, roles, cell_options, expect_commas=layout.separator == ";")
+    return from_columns(table, reading, expect_commas=layout.separator == ";")
 
 
 def _read_text(path: Path, encoding: str) -> str:

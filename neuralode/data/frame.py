@@ -8,21 +8,22 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from neuralode.data.columns import Column, Header
+from neuralode.data.columns import Column, Header, Labels
 from neuralode.data.dataset import DataError, Dataset
 from neuralode.data.numeric import NumberReader, missing_cells
-from neuralode.data.options import TIME_NAMES, Names, Options, Roles
 from neuralode.data.series import assemble, label_series, one_per_series
 from neuralode.data.times import Times, read_times
+from neuralode.settings.reading import TIME_NAMES, Reading
+from neuralode.settings.validation import validate
 
 
 def from_frame(
     frame: pd.DataFrame,
-    time: Names = None,
-    observe: Names = None,
-    id: Names = None,
-    covariates: Names = (),
-    inputs: Names = (),
+    time: Labels = None,
+    observe: Labels = None,
+    id: Labels = None,
+    covariates: Labels = (),
+    inputs: Labels = (),
     interval: float | str | None = None,
     **options: Any,
 ) -> Dataset:
@@ -30,7 +31,8 @@ def from_frame(
 
     Named levels of the index count as columns, and an unnamed index of dates as the time.
     """
-    roles = Roles.checked(time, observe, id, covariates, inputs, interval)
+    roles = dict(time=time, observe=observe, id=id, covariates=covariates, inputs=inputs)
+    reading = validate(Reading, options | roles | {"interval": interval}, DataError)
     if isinstance(frame, pd.Series):
         frame = frame.to_frame()
     if not isinstance(frame, pd.DataFrame):
@@ -50,11 +52,10 @@ def from_frame(
     table = [Column("the DataFrame", name, column) for name, column in zip(header, cells)]
     if frame.empty:
         raise DataError("the DataFrame has no data")
-    roles = complete_roles(roles, Header(header, "the DataFrame"))
-    return from_columns(table, roles, Options.checked(options))
+    return from_columns(table, complete_roles(reading, Header(header, "the DataFrame")))
 
 
-def complete_roles(roles: Roles, header: Header) -> Roles:
+def complete_roles(roles: Reading, header: Header) -> Reading:
     """Check the named columns, and choose those that were left to us."""
     source, labels = header.source, header.labels
     taken: dict[int, str] = {}
@@ -71,57 +72,55 @@ def complete_roles(roles: Roles, header: Header) -> Roles:
                 f"{source}: name the time column with time=, or give a fixed step with "
                 f"interval=. The columns are {', '.join(header.listed[:20])}"
             )
-        return complete_roles(dataclasses.replace(roles, time=(labels[likely.pop()],)), header)
-    rest = tuple(name for i, name in enumerate(labels) if name and i not in taken)
+        return complete_roles(roles.model_copy(update={"time": [labels[likely.pop()]]}), header)
+    rest = [name for i, name in enumerate(labels) if name and i not in taken]
     if not (roles.observe or rest):
         raise DataError(f"{source} has no column left to observe")
-    return dataclasses.replace(roles, observe=roles.observe or rest)
+    return roles.model_copy(update={"observe": roles.observe or rest})
 
 
-def from_columns(
-    table: Sequence[Column], roles: Roles, options: Options, expect_commas: bool = False
-) -> Dataset:
+def from_columns(table: Sequence[Column], options: Reading, expect_commas: bool = False) -> Dataset:
     """Series from the columns of a table, given complete roles."""
     source = table[0].source
     header = Header([column.name for column in table], source)
-    named = {name: table[header.find(name)] for name in roles.named}
-    if roles.time and missing_cells(named[roles.time[0]], options).any():
-        measured = [column for name, column in named.items() if name not in roles.id]
+    named = {name: table[header.find(name)] for name in options.named}
+    if options.time and missing_cells(named[options.time[0]], options).any():
+        measured = [column for name, column in named.items() if name not in options.id]
         used = ~np.all([missing_cells(column, options) for column in measured], axis=0)
         if not used.any():
             raise DataError(f"{source} has no values in the columns {list(named)}")
         if not used.all():
             table = [dataclasses.replace(column, cells=column.cells[used]) for column in table]
-            return from_columns(table, roles, options, expect_commas)
+            return from_columns(table, options, expect_commas)
 
-    measured = [column for name, column in named.items() if name not in roles.id]
+    measured = [column for name, column in named.items() if name not in options.id]
     numbers = NumberReader(measured, options, expect_commas)
-    rows = len(named[roles.observe[0]].cells)
-    series, ids = label_series([named[name] for name in roles.id], rows)
-    if roles.time:
-        clock = _joined([named[name] for name in roles.time])
+    rows = len(named[options.observe[0]].cells)
+    series, ids = label_series([named[name] for name in options.id], rows)
+    if options.time:
+        clock = _joined([named[name] for name in options.time])
         times = read_times(clock, numbers, options, coded_dates=True)
         durations = times.unit is not None and times.origin is None
         if durations and pd.Timedelta(times.values.max(), times.unit).days == 0:
             _require_one_date([table[i] for i in header.matching("date")], clock, series)
-        if not roles.id:
+        if not options.id:
             _warn_of_merged_series(times.values, source)
-    elif isinstance(roles.interval, str):
-        column = named[roles.interval]
+    elif isinstance(options.interval, str):
+        column = named[options.interval]
         steps = one_per_series(column, numbers, series, ids, "For uneven steps, use time=")
         column.refuse(numbers.read(column) <= 0, "is not a positive interval")
         times = evenly_spaced(series, steps[series], options)
     else:
-        times = evenly_spaced(series, roles.interval, options)
+        times = evenly_spaced(series, options.interval, options)
 
     observed, inputs, covariates = (
         {name: named[name] for name in names}
-        for names in (roles.observe, roles.inputs, roles.covariates)
+        for names in (options.observe, options.inputs, options.covariates)
     )
     return assemble(series, ids, times, observed, inputs, covariates, numbers, options.fill_inputs)
 
 
-def evenly_spaced(series: np.ndarray, interval: Any, options: Options) -> Times:
+def evenly_spaced(series: np.ndarray, interval: Any, options: Reading) -> Times:
     """Times that start at zero in each series and follow the order of the rows."""
     if options.origin is not None:
         raise DataError("origin= applies to a time column of dates, not to interval=")

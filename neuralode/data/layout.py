@@ -10,7 +10,7 @@ from typing import NamedTuple
 from neuralode.data.columns import Header
 from neuralode.data.dataset import DataError
 from neuralode.data.numeric import is_number
-from neuralode.data.options import TIME_NAMES
+from neuralode.settings.reading import TIME_NAMES
 
 MAX_LINES_ABOVE_HEADER = 1000
 SPACES = " "

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from neuralode.data.columns import Column
-from neuralode.data.options import Options, as_names
+from neuralode.settings.reading import Reading
 
 _MISSING = frozenset(
     {"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "-nan", "nat", "null", "none", "missing"}
@@ -34,12 +34,12 @@ def is_number(text: str) -> bool:
     return any(grammar.fullmatch(text.translate(_SIGNS)) for grammar in _NUMBER.values())
 
 
-def missing_markers(options: Options) -> frozenset[str]:
+def missing_markers(options: Reading) -> frozenset[str]:
     """The texts, in lower case, that mean no value."""
-    return _MISSING | {marker.strip().casefold() for marker in as_names(options.missing)}
+    return _MISSING | {marker.strip().casefold() for marker in map(str, options.missing)}
 
 
-def missing_cells(column: Column, options: Options) -> np.ndarray:
+def missing_cells(column: Column, options: Reading) -> np.ndarray:
     """True where a cell is null, empty or marked as missing."""
     if column.cells.dtype.kind != "O":
         return column.cells.isna().to_numpy()
@@ -54,11 +54,11 @@ class NumberReader:
     "1.234" needs evidence.
     """
 
-    def __init__(self, columns: Sequence[Column], options: Options, expect_commas: bool) -> None:
+    def __init__(self, columns: Sequence[Column], options: Reading, expect_commas: bool) -> None:
         self._columns = columns
         self._options = options
         self._expect_commas = expect_commas
-        self._sentinels = [_float(marker, ".") for marker in as_names(options.missing)]
+        self._sentinels = [_float(marker, ".") for marker in map(str, options.missing)]
 
     def read(self, column: Column) -> np.ndarray:
         """The column as float64, NaN where missing."""

@@ -9,7 +9,7 @@ import pandas as pd
 from neuralode.data.dataset import DataError
 from neuralode.data.layout import SPACES, Layout
 from neuralode.data.numeric import SWITCHES, missing_markers
-from neuralode.data.options import Options
+from neuralode.settings.reading import Reading
 
 # A cell such as "#N/A" or "#DIV/0!" starts a row of data, not a comment.
 _COMMENT = r"^[ \t]*(?:#(?!N/A|[A-Z/0]+[!?]|#{3,}[,;\t])|```).*"
@@ -23,12 +23,7 @@ _VALUE = re.compile(r"(^\(?|[\s<>~=])[-+.,]?\d(?!/[^\W\d])")  # but "1/h" is a u
 
 
 def data_rows(
-    text: str,
-    layout: Layout,
-    time: int | None,
-    empty_rows: str | None,
-    options: Options,
-    source: str,
+    text: str, layout: Layout, time: int | None, options: Reading, source: str
 ) -> pd.DataFrame:
     """The text of each cell, indexed by row number. `time` is the time column's position."""
     body = "".join(text.split("\n", layout.line + 1)[layout.line + 1 :])
@@ -53,12 +48,12 @@ def data_rows(
     _require_aligned(cells[filled], layout, source)
     first, last = np.flatnonzero(filled)[[0, -1]]
     gaps = first + np.flatnonzero(empty_records[first:last])
-    if len(gaps) and empty_rows is None:
+    if len(gaps) and options.empty_rows is None:
         raise DataError(
             f"{source}, row {cells.index[gaps[0]]} is empty, and with interval= that decides "
             "every later time. Pass empty_rows='missing' if it is a sample, or 'skip' if not"
         )
-    filled[gaps] = empty_rows == "missing"
+    filled[gaps] = options.empty_rows == "missing"
     return cells[filled]
 
 

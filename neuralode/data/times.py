@@ -10,7 +10,7 @@ import pandas as pd
 from neuralode.data.columns import Column
 from neuralode.data.dataset import DataError
 from neuralode.data.numeric import NumberReader, is_number, missing_cells
-from neuralode.data.options import Options
+from neuralode.settings.reading import Reading
 
 _CLOCK = r"(\d{1,6}):([0-5]\d)(?::([0-5]\d(?:[.,]\d+)?))?\s*(?:([ap])\.?m\.?)?"
 _DATE_AND_CLOCK = re.compile(rf"(.*?)(?:(?:^|[\sT,]+){_CLOCK})?", re.IGNORECASE | re.DOTALL)
@@ -32,7 +32,7 @@ class Times(NamedTuple):
     unit: str | None = None
 
 
-def read_times(column: Column, numbers: NumberReader, options: Options, coded_dates: bool) -> Times:
+def read_times(column: Column, numbers: NumberReader, options: Reading, coded_dates: bool) -> Times:
     """The column as float64, with the origin and unit that dates or durations were counted in.
 
     `coded_dates` allows numbers to stand for dates, as they do in exported tables.
@@ -53,7 +53,7 @@ def read_times(column: Column, numbers: NumberReader, options: Options, coded_da
     return Times(np.asarray((stamps - origin) / unit), origin, options.time_unit)
 
 
-def _stamps(column: Column, numbers: NumberReader, options: Options) -> np.ndarray | pd.Index:
+def _stamps(column: Column, numbers: NumberReader, options: Reading) -> np.ndarray | pd.Index:
     kind = column.cells.dtype.kind
     column.refuse(missing_cells(column, options), _NO_TIME)
     if kind in "mM":

@@ -1,6 +1,6 @@
-"""Training: one optimisation loop (`train`), and `fit`, which uses it on time series."""
+"""The optimisation loop, for any objective."""
 
-import lazy_loader
+from neuralode.training.loop import TrainingError, train
+from neuralode.training.objective import Objective, Stage, minibatches
 
-# The names in __init__.pyi load on first use, so that settings are checked without waiting for JAX.
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__all__ = ["Objective", "Stage", "TrainingError", "minibatches", "train"]

@@ -9,15 +9,15 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from neuralode.training.differences import first_difference
-from neuralode.training.optimisers import State
-from neuralode.training.storage import StorageError, pack, read_archive, unpack, write_archive
+from neuralode.settings.differences import first_difference
+from neuralode.storage.archive import StorageError, pack, read_archive, unpack, write_archive
+from neuralode.training.optimisers import OptimiserState
 
 
 class Position(NamedTuple):
     """Where training stands. A step replaces it whole, so Ctrl-C never finds it half updated."""
 
-    state: State
+    state: OptimiserState
     best: PyTree  # the parameters with the lowest loss of this stage, kept in case of divergence
     best_loss: float
     key: np.ndarray

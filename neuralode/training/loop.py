@@ -14,6 +14,9 @@ from jaxtyping import PyTree
 from rich import progress as bars
 from rich.console import Console
 
+from neuralode.settings.training import LoopSettings
+from neuralode.settings.validation import SettingsError
+from neuralode.storage.archive import digest
 from neuralode.training.checkpoint import History, Position, load_checkpoint, save_checkpoint
 from neuralode.training.objective import Objective, batch_length
 from neuralode.training.optimisers import (
@@ -24,13 +27,18 @@ from neuralode.training.optimisers import (
     schedule_factor,
 )
 from neuralode.training.parallel import Devices, count_devices, from_leader, is_leader
-from neuralode.training.settings import LoopSettings
-from neuralode.training.step import FIRST_STEP_LIMIT, Stepper
-from neuralode.training.storage import digest
-from neuralode.training.validation import SettingsError
+from neuralode.training.step import FIRST_STEP_LIMIT, TrainingStep
 
 SECONDS_BETWEEN_CHECKPOINTS = 1.0
 TRAINING_PER_SAVING = 10  # a large model is saved less often, to spend its time training
+
+
+class TrainingError(RuntimeError):
+    """Training could not go on. `best` is the fit with the lowest loss before that."""
+
+    def __init__(self, message: str, best: Any) -> None:
+        super().__init__(message)
+        self.best = best
 
 
 class Trained(NamedTuple):
@@ -53,7 +61,7 @@ def train(
     seed: int = 0,
     checkpoint: Path | None = None,
     label: str | None = None,
-    probe: Callable[[Stepper, Position], dict[str, Any] | None] | None = None,
+    probe: Callable[[TrainingStep, Position], dict[str, Any] | None] | None = None,
     on_save: Callable[[History], None] | None = None,
 ) -> Trained:
     """Minimises `objective`, handing `options` to its loss for `solve`.
@@ -67,7 +75,7 @@ def train(
     position, history = _first_position(objective, optimiser, settings, seed), History()
     identity = {
         **settings.model_dump(include=set(LoopSettings.model_fields)),
-        **options,
+        **{key: _described(value) for key, value in options.items()},
         "seed": seed,
         "problem": objective.identity,
         "data": digest(objective.stages[-1].batches(0)) if objective.identity is None else None,
@@ -80,7 +88,7 @@ def train(
     # As many devices as before, where they exist, because their number changes the rounding.
     devices = Devices(count_devices(min(position.devices, jax.device_count()), 0, 0))
     position = position._replace(state=devices.replicate(position.state))
-    stepper = Stepper(objective, optimiser, options, devices, history)
+    take_step = TrainingStep(objective, optimiser, options, devices, history)
     budgets = _stage_budgets(objective, settings.steps)
 
     def save() -> float:
@@ -100,11 +108,11 @@ def train(
         try:
             while position.stage < len(budgets) and failure is None:
                 if position.stage_step >= budgets[position.stage]:
-                    position = _next_stage(position, stepper)
+                    position = _next_stage(position, take_step)
                     continue
-                if probe and (found := probe(stepper, position)):
+                if probe and (found := probe(take_step, position)):
                     history.probes[position.step] = found
-                position, failure = _advance(position, stepper, settings)
+                position, failure = _advance(position, take_step, settings)
                 show(sum(budgets[: position.stage]) + position.stage_step, history)
                 if time.monotonic() >= due:
                     due = save()
@@ -121,9 +129,9 @@ def train(
     settled = np.ptp(recent) <= 1e-4 * abs(min(recent))
     converged = failure is None and bool(position.stage_step < budgets[-1] or settled)
     return Trained(
-        stepper.whole(params),
+        take_step.whole(params),
         history,
-        stepper.options(position),
+        take_step.options(position),
         devices.count,
         position.step - restored_steps,
         converged,
@@ -132,43 +140,46 @@ def train(
 
 
 def _advance(
-    position: Position, stepper: Stepper, settings: LoopSettings
+    position: Position, take_step: TrainingStep, settings: LoopSettings
 ) -> tuple[Position, str | None]:
     """Takes one step. On failure, gives the reason and stays put."""
-    stage = stepper.objective.stages[position.stage]
+    stage = take_step.objective.stages[position.stage]
     batch = stage.batches(position.step)
-    outcome = stepper(position, batch, stage.rate * schedule_factor(settings, position.step))
-    if not outcome.solved and (limit := stepper.larger_limit(position, batch)):
+    outcome = take_step(position, batch, stage.rate * schedule_factor(settings, position.step))
+    if not outcome.solved and (limit := take_step.larger_limit(position, batch)):
         return position._replace(step_limit=limit), None
     if outcome.verdict == Verdict.FAILED:
         # An easier stage may be unsolvable where the real problem is not, as when a segment
         # starts from a noisy value outside the field's domain. Descent has lost nothing by trying.
-        is_last = position.stage == len(stepper.objective.stages) - 1
-        if isinstance(stepper.optimiser, Descent) and not is_last:
-            return _next_stage(position, stepper), None
-        return position, f"at step {position.step}: {stepper.explain_failure(position, batch)}"
+        is_last = position.stage == len(take_step.objective.stages) - 1
+        if isinstance(take_step.optimiser, Descent) and not is_last:
+            return _next_stage(position, take_step), None
+        return (
+            position,
+            f"at step {position.step}: {take_step.explain_failure(position, batch)}",
+        )
 
-    stepper.history.loss.append(outcome.loss)
-    stepper.history.seconds.append(outcome.seconds)
+    take_step.history.loss.append(outcome.loss)
+    take_step.history.seconds.append(outcome.seconds)
     if outcome.loss < position.best_loss:
-        scored = outcome.state if isinstance(stepper.optimiser, Descent) else position.state
+        scored = outcome.state if isinstance(take_step.optimiser, Descent) else position.state
         position = position._replace(best=scored.params, best_loss=outcome.loss)
     position = position._replace(
         state=outcome.state, step=position.step + 1, stage_step=position.stage_step + 1
     )
     if outcome.verdict == Verdict.CONVERGED:
-        position = _next_stage(position, stepper)
+        position = _next_stage(position, take_step)
     return position, None
 
 
-def _next_stage(position: Position, stepper: Stepper) -> Position:
+def _next_stage(position: Position, take_step: TrainingStep) -> Position:
     position = position._replace(stage=position.stage + 1)
-    if position.stage == len(stepper.objective.stages):
+    if position.stage == len(take_step.objective.stages):
         return position
     state = position.state
-    if isinstance(stepper.optimiser, Descent):  # what it remembers is of the previous loss
-        fresh = jax.jit(stepper.optimiser.init)(jax.device_get(state.params))
-        state = stepper.devices.replicate(fresh)
+    if isinstance(take_step.optimiser, Descent):  # what it remembers is of the previous loss
+        fresh = jax.jit(take_step.optimiser.init)(jax.device_get(state.params))
+        state = take_step.devices.replicate(fresh)
     return position._replace(state=state, stage_step=0, best_loss=math.inf)
 
 
@@ -183,6 +194,11 @@ def _first_position(
     devices = count_devices(settings.devices, batch_length(objective.stages[-1].batches(0)), size)
     key = np.array([1, seed], np.uint32)  # the data of a key, but not of `jax.random.key(seed)`
     return Position(state, state.params, math.inf, key, 0, 0, 0, devices, FIRST_STEP_LIMIT)
+
+
+def _described(option: object) -> object:
+    """A user's solver or method is known by its type."""
+    return option if isinstance(option, str | float | int | None) else type(option).__name__
 
 
 def _with_python_counters(position: Position) -> Position:

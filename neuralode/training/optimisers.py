@@ -14,9 +14,7 @@ import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
-from neuralode.training.settings import LoopSettings
-
-FULL_BATCH = ("lbfgs", "least_squares")
+from neuralode.settings.training import FULL_BATCH, LoopSettings
 
 
 class Verdict(enum.IntEnum):
@@ -31,7 +29,7 @@ class Evaluation(NamedTuple):
     curvature: Array | None = None  # the Gauss-Newton matrix, for least squares
 
 
-class State(NamedTuple):
+class OptimiserState(NamedTuple):
     params: PyTree
     trial: PyTree  # where to evaluate next; None means at `params`
     loss: Array
@@ -52,16 +50,18 @@ class FirstOrder:
     def __init__(self, transformation: optax.GradientTransformation) -> None:
         self.transformation = transformation
 
-    def init(self, params: PyTree) -> State:
+    def init(self, params: PyTree) -> OptimiserState:
         loss = jnp.full((), jnp.inf, _flat(params).dtype)
-        return State(params, None, loss, self.transformation.init(params))
+        return OptimiserState(params, None, loss, self.transformation.init(params))
 
-    def update(self, state: State, found: Evaluation, factor: Array) -> tuple[State, Array]:
+    def update(
+        self, state: OptimiserState, found: Evaluation, factor: Array
+    ) -> tuple[OptimiserState, Array]:
         updates, memory = self.transformation.update(found.gradient, state.memory, state.params)
         params = optax.apply_updates(state.params, optax.tree.scale(factor, updates))
         finite = jnp.isfinite(found.loss + optax.tree.sum(params))
         verdict = jnp.where(finite, Verdict.CONTINUE, Verdict.FAILED)
-        return State(params, None, found.loss, memory), verdict
+        return OptimiserState(params, None, found.loss, memory), verdict
 
 
 class Descent:
@@ -79,11 +79,13 @@ class Descent:
     def propose(self, memory: Any) -> Array:
         raise NotImplementedError
 
-    def init(self, params: PyTree) -> State:
+    def init(self, params: PyTree) -> OptimiserState:
         x = _flat(params)
-        return State(params, params, jnp.full((), jnp.inf, x.dtype), self.remember(x))
+        return OptimiserState(params, params, jnp.full((), jnp.inf, x.dtype), self.remember(x))
 
-    def update(self, state: State, found: Evaluation, factor: Array) -> tuple[State, Array]:
+    def update(
+        self, state: OptimiserState, found: Evaluation, factor: Array
+    ) -> tuple[OptimiserState, Array]:
         trial, unravel = ravel_pytree(state.trial)
         found = found._replace(gradient=_flat(found.gradient))
         better = found.loss < state.loss
@@ -100,7 +102,7 @@ class Descent:
             ~jnp.isfinite(found.loss) & (stuck | jnp.isinf(loss))
         )
         verdict = jnp.select([failed, stuck], [Verdict.FAILED, Verdict.CONVERGED], Verdict.CONTINUE)
-        return State(unravel(x), unravel(x + move), loss, memory), verdict
+        return OptimiserState(unravel(x), unravel(x + move), loss, memory), verdict
 
 
 class _Line(NamedTuple):

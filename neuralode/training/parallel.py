@@ -8,8 +8,8 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
+from neuralode.settings.validation import SettingsError
 from neuralode.training.objective import batch_length, take
-from neuralode.training.validation import SettingsError
 
 # Examples times parameters that a device needs before its share repays the synchronisation.
 # A rule and not a timing, so that the same command always gives the same bits.

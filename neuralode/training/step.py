@@ -14,12 +14,18 @@ from jaxtyping import Array, PyTree
 
 from neuralode.core.failures import failure_reason
 from neuralode.core.solution import Work
+from neuralode.settings.validation import SettingsError
 from neuralode.training.checkpoint import History, Position
 from neuralode.training.compiling import fresh, jit_for_one_use
 from neuralode.training.objective import Objective, batch_length
-from neuralode.training.optimisers import Evaluation, LeastSquares, Optimiser, State, Verdict
+from neuralode.training.optimisers import (
+    Evaluation,
+    LeastSquares,
+    Optimiser,
+    OptimiserState,
+    Verdict,
+)
 from neuralode.training.parallel import Devices
-from neuralode.training.validation import SettingsError
 
 MAX_LEAST_SQUARES_PARAMETERS = 5000
 MAX_JACOBIAN_ENTRIES = 500_000_000
@@ -27,8 +33,8 @@ FIRST_STEP_LIMIT = 64
 LAST_STEP_LIMIT = 65_536
 
 
-class Outcome(NamedTuple):
-    state: State
+class StepResult(NamedTuple):
+    state: OptimiserState
     gradient: PyTree
     loss: float
     solved: bool
@@ -36,7 +42,7 @@ class Outcome(NamedTuple):
     seconds: float
 
 
-class Stepper:
+class TrainingStep:
     """Compiles the step once for each shape of batch, and notes the cost in `history`."""
 
     def __init__(
@@ -72,7 +78,7 @@ class Stepper:
         limit = {"max_steps": position.step_limit} if self._fits_limit else {}
         return self._options | limit
 
-    def __call__(self, position: Position, batch: PyTree, factor: float) -> Outcome:
+    def __call__(self, position: Position, batch: PyTree, factor: float) -> StepResult:
         arguments = (
             position.state,
             self.devices.deal(batch),
@@ -86,7 +92,7 @@ class Stepper:
         state, gradient, report = self._programs[name](*arguments)
         loss, solved, verdict = np.asarray(report).tolist()
         seconds = time.perf_counter() - began
-        return Outcome(state, gradient, loss, bool(solved), Verdict(int(verdict)), seconds)
+        return StepResult(state, gradient, loss, bool(solved), Verdict(int(verdict)), seconds)
 
     def gradient(self, position: Position, batch: PyTree) -> PyTree:
         """The gradient that training would get on `batch`, at no further compilation."""
@@ -151,7 +157,9 @@ class Stepper:
                 )(params)
             )
 
-        def step(state: State, batch: PyTree, seed: Array, index: Array, factor: Array) -> Any:
+        def step(
+            state: OptimiserState, batch: PyTree, seed: Array, index: Array, factor: Array
+        ) -> Any:
             keys = jax.random.split(step_key(seed, index), length)
             found = self.devices.total(evaluate, _point(state), batch, keys)
             moved, verdict = self.optimiser.update(state, found, factor)
@@ -162,9 +170,10 @@ class Stepper:
         began = time.perf_counter()
         program = jax.jit(step).lower(*arguments).compile()
         self.history.compile_seconds.setdefault(str(name), time.perf_counter() - began)
-        sizes: Any = program.memory_analysis()
-        used = sizes.temp_size_in_bytes + sizes.argument_size_in_bytes + sizes.output_size_in_bytes
-        self.history.memory_bytes = max(self.history.memory_bytes, used)
+        if sizes := program.memory_analysis():  # not every backend has one
+            passed = sizes.argument_size_in_bytes + sizes.output_size_in_bytes
+            used = sizes.temp_size_in_bytes + passed
+            self.history.memory_bytes = max(self.history.memory_bytes, used)
         return program
 
 
@@ -172,7 +181,7 @@ def step_key(seed: Any, step: Any) -> Array:
     return jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), step)
 
 
-def _point(state: State) -> PyTree:
+def _point(state: OptimiserState) -> PyTree:
     return state.params if state.trial is None else state.trial
 
 

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from experiments.config import load_config
+from experiments.configuration.loading import load_config
 from experiments.papers.digit_data import hold_out, load_digits
-from experiments.run import run
+from experiments.running.run import run
 from neuralode.data.idx import Images
-from neuralode.training.validation import SettingsError
+from neuralode.settings.validation import SettingsError
 
 SMALL = {"arguments.channels": 4, "model.width": 4, "train.batch_size": 8, "audit.count": 0}
 
@@ -36,7 +36,7 @@ def bars(tmp_path):
 @pytest.fixture
 def no_figures(monkeypatch):
     """Drawing would outlast the training. The slow tests draw."""
-    monkeypatch.setattr("experiments.run._draw", lambda *_: None)
+    monkeypatch.setattr("experiments.running.run._draw", lambda *_: None)
 
 
 def test_digits_learns_in_a_few_steps(bars, no_figures, tmp_path):

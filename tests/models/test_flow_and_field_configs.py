@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from experiments.config import load_config
+from experiments.configuration.loading import load_config
 from experiments.papers import pendulum
-from experiments.run import run
+from experiments.running.run import run
 from experiments.tasks import make_task
-from neuralode.training.validation import SettingsError
+from neuralode.settings.validation import SettingsError
 
 ALONE = ["methods=adjoint", "audit.count=0"]
 # Fixed steps of a low order, on one model, compile several times as fast.
@@ -31,7 +31,9 @@ def config_of(name, *overrides):
 )
 def test_a_few_steps(name, overrides, tmp_path, monkeypatch):
     drawn = []  # `test_claims` also renders them
-    monkeypatch.setattr("experiments.run.save_figure", lambda figure, path: drawn.append(figure))
+    monkeypatch.setattr(
+        "experiments.running.run.save_figure", lambda figure, path: drawn.append(figure)
+    )
     summary = run(config_of(name, *FEW_STEPS, *overrides), tmp_path)
     found = summary["methods"]["adjoint"]
     assert found["status"] == "ok"

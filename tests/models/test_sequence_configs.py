@@ -3,15 +3,15 @@
 import numpy as np
 import pytest
 
-from experiments.config import load_config
+from experiments.configuration.loading import load_config
 from experiments.papers.spiral_data import END, FUTURE, STEP, draw_spirals
 from experiments.papers.ts_file import Labelled, read_ts
 from experiments.papers.vowel_data import find_training_file, read_split, thinned
-from experiments.run import run
+from experiments.running.run import run
 from experiments.tasks import make_task
 from neuralode.data.dataset import DataError
+from neuralode.settings.validation import SettingsError
 from neuralode.training import train
-from neuralode.training.validation import SettingsError
 
 HEADER = "# Two shapes\n@problemName Ramps\n@timeStamps false\n@classLabel true Up Down\n@data\n"
 SMALL = {"model.width": 4, "model.depth": 1, "arguments.hidden": 4, "train.batch_size": 4}

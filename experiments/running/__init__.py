@@ -1,0 +1,1 @@
+"""One run: its training, audits, metrics and folder."""

@@ -1,0 +1,155 @@
+"""Runs a config: trains with each gradient method from the same start, and writes the results."""
+
+import json
+import math
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from experiments.configuration.schema import Config, method_label
+from experiments.report import write_report
+from experiments.running.audits import Auditor
+from experiments.running.folder import (
+    FORMAT_VERSION,
+    choose_folder,
+    record_run,
+    run_conflict,
+    write_json,
+)
+from experiments.running.metrics import curve_figures, metrics_writer, save_figure
+from experiments.tasks import Task, make_task
+from neuralode.core.failures import failure_reason
+from neuralode.settings.training import FULL_BATCH, solve_options
+from neuralode.settings.validation import SettingsError
+from neuralode.storage.archive import StorageError
+from neuralode.storage.files import CHECKPOINT_FILE, MODEL_FILE
+from neuralode.training.checkpoint import History
+from neuralode.training.loop import Trained, train
+from neuralode.training.parallel import is_leader
+
+WRONG_GRADIENT = 0.5  # the relative error at which the table says so
+
+
+def run(config: Config, out_dir: str | Path) -> dict[str, Any]:
+    """Runs or resumes `config` in `out_dir`, and returns what `summary.json` holds.
+
+    Under `jax.distributed` every process calls this, and only process 0 writes and gets results.
+    """
+    folder = choose_folder(Path(out_dir), "", partial(run_conflict, config))
+    task, wide = make_task(config)
+    settings, tolerances = task.settings(config)
+    backward_only = {"backsolve", "reversible"}.intersection(config.methods)
+    if settings.optimiser == "least_squares" and backward_only:
+        raise SettingsError(
+            f"least_squares uses forward mode, so it never runs {min(backward_only)}; use lbfgs"
+        )
+    if is_leader():
+        record_run(folder, config)
+
+    summary: dict[str, Any] = {"version": FORMAT_VERSION, "methods": {}}
+    auditor = Auditor(task.objective, settings, config.audit.count)
+    results: dict[str, Trained] = {}
+    with jax.enable_x64(wide):
+        for method in config.methods:
+            name = method_label(method)
+            results[name] = trained = _train(folder / name, method, config, task, auditor)
+            if is_leader():
+                summary["methods"][name] = _finish(folder / name, config, task, trained, auditor)
+        if not is_leader():
+            return {}
+        options = solve_options(tolerances, config.solver.name, "adjoint")
+        summary["untrained"] = _evaluate(task, task.objective.params, options)
+        summary["settings"] = {
+            **settings.model_dump(mode="json", exclude={"gradient"}),
+            **tolerances.model_dump(mode="json", exclude={"gradient"}),
+        }
+        write_json(folder / "summary.json", summary)
+        _draw(folder, task, results, summary)
+    write_report(folder)
+    return json.loads((folder / "summary.json").read_bytes())
+
+
+def _train(folder: Path, method: str, config: Config, task: Task, auditor: Auditor) -> Trained:
+    settings, tolerances = task.settings(config)
+    options = solve_options(tolerances, config.solver.name, method)
+    with metrics_writer(folder, config.tensorboard and is_leader()) as on_save:
+        try:
+            return train(
+                task.objective,
+                settings,
+                options,
+                seed=config.seed,
+                checkpoint=folder / CHECKPOINT_FILE,
+                label=folder.name,
+                probe=auditor,
+                on_save=on_save,
+            )
+        except (SettingsError, StorageError):
+            raise
+        except (RuntimeError, ValueError, MemoryError) as error:  # it cannot compile, or fit
+            if len(config.methods) == 1 and isinstance(error, ValueError):
+                raise
+            return Trained(None, History(), options, failure=f"to run: {failure_reason(error)}")
+
+
+def _finish(
+    folder: Path, config: Config, task: Task, trained: Trained, auditor: Auditor
+) -> dict[str, Any]:
+    """Saves the model and measures it, unless that was done before."""
+    history, result = trained.history, folder / "result.json"
+    if result.exists() and (folder / MODEL_FILE).exists() and not trained.steps_now:
+        earlier = json.loads(result.read_bytes())
+        if not (earlier["failure"] or trained.failure):
+            return earlier
+    if trained.params is not None:
+        task.save(trained, folder / MODEL_FILE)
+    errors = [found["gradient_error"] for found in history.probes.values()]
+    row = {
+        "steps": len(history.loss),
+        "devices": trained.devices,
+        "gradient_error": max(
+            filter(math.isfinite, errors) if trained.failure else errors, default=None
+        ),
+        "step_seconds": float(np.median(history.seconds)) if history.seconds else None,
+        "train_seconds": sum(history.seconds),
+        "compile_seconds": sum(history.compile_seconds.values()),
+        "memory_bytes": history.memory_bytes,
+    }
+    if trained.failure:
+        row |= {"train_loss": None, "test_loss": None, "failure": trained.failure}
+    else:
+        row |= {"failure": None} | _evaluate(task, trained.params, trained.options)
+    if auditor.steps and not row["failure"]:
+        row |= auditor.count_work(trained.params, trained.options)
+    verdicts = {
+        "failed": row["failure"],
+        # Fixed steps promise no tolerance: their error is that of the chosen step size.
+        "wrong gradient": config.solver.dt is None and max(errors, default=0) > WRONG_GRADIENT,
+        "not converged": task.settings(config)[0].optimiser in FULL_BATCH and not trained.converged,
+    }
+    row["status"] = next((name for name, holds in verdicts.items() if holds), "ok")
+    write_json(result, row)
+    return row
+
+
+def _evaluate(task: Task, params: PyTree, options: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return task.evaluate(params, options)
+    except RuntimeError as error:
+        failure = f"when scored: {failure_reason(error)}"
+        return {"train_loss": None, "test_loss": None, "failure": failure}
+
+
+def _draw(folder: Path, task: Task, results: dict[str, Trained], summary: dict[str, Any]) -> None:
+    figures = curve_figures(
+        {f"{m} (failed)" if t.failure else m: t.history for m, t in results.items()}
+    )
+    finished = {m: t.params for m, t in results.items() if not summary["methods"][m]["failure"]}
+    if finished:
+        figures |= task.figures(finished)
+    for name, figure in figures.items():
+        save_figure(figure, folder / "plots" / f"{name}.png")

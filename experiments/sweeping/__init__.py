@@ -1,0 +1,1 @@
+"""A sweep's grid of runs, and its results over seeds."""

@@ -1,0 +1,1 @@
+"""The ODE that `fit` learns, its states and its units."""

@@ -1,0 +1,19 @@
+"""The bundled configs that are not fits to a table, each against its known answer."""
+
+import pytest
+
+from experiments.configuration.loading import load_config
+from experiments.running.run import run
+
+
+@pytest.mark.parametrize(
+    ("name", "right", "within"),
+    [
+        ("optimal_control", {"cost over the Riccati optimum": 1}, 1e-3),
+        ("robertson", {"k1": 0.04, "k2": 3e7, "k3": 1e4}, 1e-3),
+        ("bouncing_ball", {"gravity": 9.81, "restitution": 0.8}, 1e-6),
+    ],
+)
+def test_known_answer(name, right, within, tmp_path):
+    summary = run(load_config(name, ["methods=adjoint", "audit.count=0"]), tmp_path / "run")
+    assert summary["methods"]["adjoint"]["parameters"] == pytest.approx(right, rel=within)
