@@ -1,16 +1,40 @@
-"""Where a pass runs."""
+"""Where a pass runs: as one machine-code function over tiles of samples, or else on XLA."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import jax
+
+from neuralode.core.failures import LAST_BACKEND
 from neuralode.core.problem import Outcome, Problem, Settings
+from neuralode.native import Unsupported, compile_function
+from neuralode.transforms.costs import native_is_faster, tiles_for
+from neuralode.transforms.tiles import Tiles
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """What a forward pass kept, for each of its tiles."""
+
+    content: Any
+    tiles: Tiles | None = dataclasses.field(metadata={"static": True})
+    native: bool = dataclasses.field(metadata={"static": True})
 
 
 def run_forward(
     forward: Callable[[Problem], tuple[Outcome, Any]], problem: Problem, settings: Settings
 ) -> tuple[Outcome, Any]:
     """The outcome, one row a sample, and a record that only `run_backward` may open."""
-    return forward(problem)
+    tiles, native = tiles_for(problem), None
+    tiled, axes = tiles.of_problem(problem) if tiles else (problem, None)
+    if settings.backend == "native" or (settings.backend == "auto" and _pays(tiled, axes)):
+        native = _compiled(forward, settings, (tiled,), (axes,) if tiles else None)
+    tiles = tiles if native else None
+    outcome, content = native(tiled) if native else forward(problem)
+    LAST_BACKEND.set("native" if native else "xla")
+    return tiles.joined_rows(outcome) if tiles else outcome, Record(content, tiles, bool(native))
 
 
 def run_backward(
@@ -21,5 +45,44 @@ def run_backward(
     rows: Any,
 ) -> tuple[Any, tuple]:
     """`backward(problem, record, rows)` gives arrays with one row a sample, and for each parameter
-    its gradient or None."""
-    return backward(problem, record, rows)
+    its gradient or None. Samples that only fill a tile get rows of zeros, and must add nothing."""
+    tiles, arguments, axes = record.tiles, (problem, record.content, rows), None
+    if tiles:
+        tiled, problem_axes = tiles.of_problem(problem)
+        arguments, axes = (tiled, record.content, tiles.of_rows(rows)), (problem_axes, 0, 0)
+    native = _compiled(backward, settings, arguments, axes) if record.native else None
+    found, gradient = (native or (jax.vmap(backward, axes) if tiles else backward))(*arguments)
+    LAST_BACKEND.set("native" if native else "xla")
+    if tiles:
+        return tiles.joined_rows(found), tiles.joined_gradient(gradient)
+    return found, gradient
+
+
+def _pays(tiled: Problem, axes: Problem | None) -> bool:
+    usable = jax.default_backend() == "cpu" and not jax.config.values["jax_disable_jit"]
+    return usable and native_is_faster(_one_tile(tiled, axes))
+
+
+def _compiled(
+    function: Callable, settings: Settings, arguments: tuple, axes: tuple | None
+) -> Callable | None:
+    """`function` as machine code, mapped over `axes`; or None if it must run on XLA."""
+    forced = settings.backend == "native"
+    try:
+        compiled = compile_function(function, *_one_tile(arguments, axes), portable=not forced)
+    except Unsupported as reason:
+        if forced:
+            raise ValueError(
+                f"backend='native' cannot compile this solve, because it needs {reason}. Use "
+                "backend='auto', which leaves such solves to XLA"
+            ) from None
+        return None
+    return compiled if axes is None else jax.vmap(compiled, axes)
+
+
+def _one_tile(arrays: Any, axes: Any) -> Any:
+    def types(axis: int | None, part: Any) -> Any:
+        start = 0 if axis is None else 1
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[start:], x.dtype), part)
+
+    return jax.tree.map(types, axes, arrays, is_leaf=lambda axis: axis is None)

@@ -1,0 +1,6 @@
+"""A JAX function as one machine-code function. It knows nothing of ODEs; see docs/native.md."""
+
+from neuralode.native.call import compile_function
+from neuralode.native.graph import Unsupported
+
+__all__ = ["Unsupported", "compile_function"]

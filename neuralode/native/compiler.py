@@ -1,0 +1,83 @@
+"""From a StableHLO module to the text of an LLVM module."""
+
+import math
+from dataclasses import dataclass
+
+from jax.extend.mlir import ir
+
+from neuralode.native.assembly import Function, Module
+from neuralode.native.graph import Graph
+from neuralode.native.parsing import parse
+from neuralode.native.program import ALIGNMENT, Buffer, Writer, aligned
+from neuralode.native.schedule import plan, prune
+from neuralode.native.translation import Translator
+from neuralode.native.views import Array, Shape, stored
+
+Varies = tuple[bool, ...]  # for each axis of a grid of tiles, whether an argument has that axis
+
+
+@dataclass(frozen=True, eq=False)
+class Code:
+    """The function `@tile`, which takes pointers to its arguments, its results and its scratch."""
+
+    text: str
+    argument_bytes: list[int]
+    result_bytes: list[int]
+    scratch_bytes: int
+
+    def on_grid(self, grid: Shape, varies: tuple[Varies, ...]) -> str:
+        """A module whose `@run` finds one tile's part of XLA's buffers, and computes that tile."""
+        run = Function(Module())
+
+        def part(table: str, position: int, index: str, nbytes: int) -> str:
+            buffer = run.do(
+                f"load ptr, ptr {run.do(f'getelementptr ptr, ptr {table}, i64 {position}')}"
+            )
+            data = run.do(f"load ptr, ptr {run.do(f'getelementptr ptr, ptr {buffer}, i64 3')}")
+            return "ptr " + run.do(f"getelementptr [{nbytes} x i8], ptr {data}, i64 {index}")
+
+        def index_along(own: Varies) -> str:
+            index = "0"
+            for axis in (axis for axis, has in enumerate(own) if has):
+                outer = run.pure(f"udiv i64 %tile, {math.prod(grid[axis + 1 :])}")
+                digit = run.pure(f"urem i64 {outer}, {grid[axis]}")
+                index = run.pure(f"add i64 {run.pure(f'mul i64 {index}, {grid[axis]}')}, {digit}")
+            return index
+
+        arguments = enumerate(zip(varies, self.argument_bytes))
+        pointers = [part("%args", i, index_along(own), n) for i, (own, n) in arguments]
+        pointers += [part("%results", i, "%tile", n) for i, n in enumerate(self.result_bytes)]
+        pointers += [part("%results", len(self.result_bytes), "%worker", self.scratch_bytes)]
+        run.lines.append(f"call void @tile({', '.join(pointers)})")
+        run.module.define(["ptr %args", "ptr %results", "i64 %tile", "i64 %worker"], run, "@run")
+        return f"{self.text}\n{run.module.text()}"
+
+
+def translate(source: ir.Module) -> Code:
+    """Raises `Unsupported` for what it cannot."""
+    main, graph = parse(source), Graph()
+    inputs = [stored(Array(x.dtype, math.prod(x.shape)), x.shape) for x in main.types]
+    top = graph.path[0]
+    top.results = Translator(graph).run(main, inputs)
+    prune(top)
+    steps, module = plan(top), Module()
+
+    writer = Writer(module)
+    slots = writer.function.reserve()
+    for i, x in enumerate(inputs):
+        writer.give(Buffer(f"%in{i}"), x.array)
+        if x.array in steps.free:
+            writer.take_from_memory(x.array)
+    outputs = [Buffer(f"%out{i}") for i in range(len(top.results))]
+    writer.scope(steps, outputs)
+    writer.function.lines[slots] = (
+        f"%slots = getelementptr i8, ptr %scratch, i64 {writer.scratch_bytes}"
+    )
+    names = [*(f"%in{i}" for i in range(len(inputs))), *(x.base for x in outputs), "%scratch"]
+    module.define([f"ptr {name}" for name in names], writer.function, "@tile")
+    return Code(
+        module.text(),
+        [x.array.nbytes for x in inputs],
+        [x.size * x.dtype.itemsize for x in top.results],
+        writer.scratch_bytes + aligned(writer.slot_bytes) + ALIGNMENT,
+    )

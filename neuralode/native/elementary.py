@@ -1,0 +1,107 @@
+"""Elementary functions of whole vectors, good to a few units in the last place.
+
+Each reduces its argument to a short interval, where a Taylor series converges quickly.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from neuralode.native.assembly import Vector
+
+DOUBLE = np.dtype("float64")
+# ln 2 in two parts. The first has so few bits that its multiples are exact.
+LN2_HIGH, LN2_LOW = 0.693359375, -2.1219444005469058e-4
+
+
+def c_function(name: str, *operands: Vector) -> Vector:
+    """The C library's function, called for one lane after another."""
+    operands = tuple(operands[0].matched(*operands[1:]))
+    result = first = operands[0]
+    name += "" if first.dtype == DOUBLE else "f"
+    for lane in range(first.count):
+        numbers = [x.shuffled((lane,)) for x in operands]
+        text = first.function.call(name, numbers[0].type, *map(str, numbers))
+        result = result.blended([lane], first.function.value(text, first.dtype, 1))
+    return result
+
+
+def as_signed(x: Vector) -> Vector:
+    return x.cast("bitcast", np.dtype(f"i{x.dtype.itemsize}"))
+
+
+def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
+    result = x.like(coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        result = result * x + coefficient
+    return result
+
+
+def _clipped(x: Vector, bound: float) -> Vector:
+    x = (x > bound).where(bound, x)
+    return (x < -bound).where(-bound, x)
+
+
+def _split_exp(x: Vector) -> tuple[Vector, Vector]:
+    """The integer n and the small q with exp(x) = 2**n * (1 + q)."""
+    rounder = x.like(1.5 * 2.0 ** np.finfo(x.dtype).nmant)  # a sum with it has no fraction
+    shifted = x * (1 / math.log(2)) + rounder
+    n = shifted - rounder
+    r = x - n * LN2_HIGH - n * LN2_LOW
+    series = [1 / math.factorial(k) for k in range(2, 14 if x.dtype == DOUBLE else 8)]
+    return as_signed(shifted) - as_signed(rounder), r * r * _polynomial(r, series) + r
+
+
+def _two_to(n: Vector, dtype: np.dtype) -> Vector:
+    limits = np.finfo(dtype)
+    return ((n + (limits.maxexp - 1)) << limits.nmant).cast("bitcast", dtype)
+
+
+def exp(x: Vector) -> Vector:
+    if x.count == 1:
+        return c_function("exp", x)
+    n, q = _split_exp(_clipped(x, 0.9 * np.finfo(x.dtype).maxexp))
+    half = n >> 1  # 2**n itself may be out of range
+    return (q + 1) * _two_to(half, x.dtype) * _two_to(n - half, x.dtype)
+
+
+def _moderate_expm1(x: Vector) -> Vector:
+    n, q = _split_exp(_clipped(x, 40))
+    scale = _two_to(n, x.dtype)
+    return scale * q + (scale - 1)
+
+
+def expm1(x: Vector) -> Vector:
+    return (x > 40).where(exp(x), _moderate_expm1(x))
+
+
+def tanh(x: Vector) -> Vector:
+    grown = _moderate_expm1(x + x)
+    return grown / (grown + 2)
+
+
+def log(x: Vector) -> Vector:
+    """With x = 2**n * m and m near one, log(m) = 2 atanh((m - 1) / (m + 1))."""
+    if x.count == 1:
+        return c_function("log", x)
+    bits = np.finfo(x.dtype).nmant
+    n = (as_signed(x) - as_signed(x.like(0.5**0.5))) >> bits
+    f = (as_signed(x) - (n << bits)).cast("bitcast", x.dtype) - 1
+    n = n.cast("trunc", np.dtype("int32")).cast("sitofp", x.dtype)
+    s = f / (f + 2)
+    series = [2 / k for k in range(3, 23 if x.dtype == DOUBLE else 11, 2)]
+    near_one = f - s * (f - s * s * _polynomial(s * s, series))
+    result = (x < np.inf).where(n * LN2_HIGH + (n * LN2_LOW + near_one), x)
+    return (x > 0).where(result, x.equals(0).where(-np.inf, x.like(np.nan)))
+
+
+def log1p(x: Vector) -> Vector:
+    """The quotient undoes the rounding of 1 + x."""
+    rounded = x + 1
+    exact = rounded.equals(1) | x.equals(np.inf)
+    return exact.where(x, log(rounded) * (x / (rounded - 1)))
+
+
+def power(x: Vector, y: Vector) -> Vector:
+    return c_function("pow", x, y)
