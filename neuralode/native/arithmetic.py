@@ -117,6 +117,7 @@ OPERATIONS: dict[str, Callable[..., Vector]] = {
     "shift_right_logical": functools.partial(_shift, "logical"),
     "shift_right_arithmetic": functools.partial(_shift, "arithmetic"),
     "copy": lambda x: x,
+    "fma": lambda a, b, c: a.intrinsic("fma", b, c),
     "not": lambda x: x ^ -1,
     "square": lambda x: x * x,
     "sign": lambda x: (x > 0).where(1, (x < 0).where(-1, x)),

@@ -195,7 +195,9 @@ class Vector:
             source = other if other is not None and picks[0] >= self.count else self
             return function.value(f"extractelement {source}, i32 {picks[0] % self.count}", dtype, 1)
         second = other or f"{self.type} poison"
-        return function.value(f"shufflevector {self}, {second}, {_mask(picks, self.count)}", dtype, count)
+        return function.value(
+            f"shufflevector {self}, {second}, {_mask(picks, self.count)}", dtype, count
+        )
 
     def blended(self, places: Sequence[int], new: "Vector") -> "Vector":
         """This vector with the lanes of `new` at `places`."""

@@ -30,6 +30,6 @@ def object_code(text: str, level: int, for_host: bool) -> bytes:
 
 
 if __name__ == "__main__":
-    while sys.stdin.buffer.peek():
+    while True:  # until the input ends, which raises
         pickle.dump(object_code(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
         sys.stdout.buffer.flush()

@@ -223,7 +223,13 @@ class Graph:
         if known and known[0].is_open:
             return known[1]
         depth = self.depth_for(*operands)
-        op = Op(kind, shape, operands, tuple([Array(dtype, size, depth) for dtype, size in types]), detail)
+        op = Op(
+            kind,
+            shape,
+            operands,
+            tuple([Array(dtype, size, depth) for dtype, size in types]),
+            detail,
+        )
         self.path[depth].ops.append(op)
         self._known[key] = self.path[depth], op
         return op

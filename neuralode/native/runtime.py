@@ -95,7 +95,9 @@ def _register() -> dict[str, int]:
     # XLA may use these while Python shuts down, so they are never freed.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((library, info, _programs, _instantiate)))
     jax.devices("cpu")  # until then JAX only queues a registration
-    type_id, type_info = (jax.ffi.pycapsule(c_void_p(x)) for x in (library["type_id"], ctypes.addressof(info)))
+    type_id, type_info = (
+        jax.ffi.pycapsule(c_void_p(x)) for x in (library["type_id"], ctypes.addressof(info))
+    )
     jax.ffi.register_ffi_type(TARGET, {"type_id": type_id, "type_info": type_info})
     _words(library["instantiate"])[0] = ctypes.cast(_instantiate, c_void_p).value
     handler = jax.ffi.pycapsule(Handler(library["handle"]))
