@@ -3,16 +3,20 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from neuralode.core.batch import Batch
 from neuralode.core.problem import Outcome, Problem, Settings
+from neuralode.internals.linear import linear_map
 from neuralode.stepping.dense import Step, write_saves
 from neuralode.stepping.forward import ForwardStepper, Position, begin, blank_step, finish
 from neuralode.stepping.loop import running, trial_step
+from neuralode.transforms.engine import run_backward, run_forward
 from neuralode.transforms.method import Gradient, Inputs, checked
 
 DEFAULT_BYTES = 2**23
@@ -36,13 +40,31 @@ class Backprop(Gradient):
         if problem.system.events:
             problem = _first_order_only(problem)
 
-        def solve(inputs: Inputs) -> tuple[Array, Outcome]:
+        wanted = jax.tree.map(lambda _: True, tangents)
+
+        def solve(problem: Problem, inputs: Inputs) -> tuple[Array, Outcome]:
             outcome = self._unrolled(inputs.into(problem), settings)
             return outcome.ys, outcome
 
-        _, ys_dot, outcome = jax.jvp(solve, (tangents.of(problem),), (tangents,), has_aux=True)
-        ys_dot = jnp.where((problem.ts <= outcome.t[:, None])[..., None], ys_dot, 0)
-        return checked(problem, settings, outcome), ys_dot
+        def forward(problem: Problem) -> tuple[Outcome, Callable]:
+            _, pullback, outcome = jax.vjp(
+                partial(solve, problem), wanted.of(problem), has_aux=True
+            )
+            return outcome, pullback
+
+        def transpose(given: tuple[Problem, Any], ys_bar: Array) -> Inputs:
+            def backward(_: Problem, pullback: Callable, ys_bar: Array) -> Inputs:
+                return pullback(ys_bar)[0]
+
+            return Inputs(*run_backward(backward, given[0], settings, given[1], ys_bar))
+
+        def apply(given: tuple[Problem, Any], tangents: Inputs) -> Array:
+            return _push_forward(solve, given[0], settings, tangents)
+
+        outcome, record = run_forward(forward, problem, settings)
+        outcome = checked(problem, settings, outcome)
+        ys_dot = linear_map(apply, transpose, (problem, record), tangents, like=outcome.ys)
+        return outcome, jnp.where((problem.ts <= outcome.t[:, None])[..., None], ys_dot, 0)
 
     def _unrolled(self, problem: Problem, settings: Settings) -> Outcome:
         """The forward solve with scans in place of while loops, in two levels so that the steps
@@ -75,6 +97,24 @@ class Backprop(Gradient):
         windows = math.ceil(settings.max_steps / length)
         (position, ys), _ = jax.lax.scan(window, begin(problem, settings), length=windows)
         return finish(problem, position, ys)
+
+
+def _push_forward(solve: Callable, problem: Problem, settings: Settings, tangents: Inputs) -> Array:
+    """The tangent of `ys`. Tangents travel as parameters, so they are tiled with their samples."""
+    batch, count = problem.batch, len(problem.params)
+    dots, tree = jax.tree.flatten(tangents._replace(y0=jax.tree.map(batch.unflatten, tangents.y0)))
+    every = zip((tangents.y0, *tangents.params), ((True,) * len(batch.shape), *batch.levels))
+    levels = tuple(own for dot, own in every if dot is not None)
+
+    def forward(both: Problem) -> tuple[Outcome, None]:
+        own = Batch(both.batch.shape, batch.levels)
+        problem = both.replace(params=both.params[:count], batch=own)
+        dots = jax.tree.unflatten(tree, both.params[count:])
+        dots = dots._replace(y0=jax.tree.map(own.flatten, dots.y0))
+        _, ys_dot, outcome = jax.jvp(partial(solve, problem), (dots.of(problem),), (dots,), True)
+        return outcome._replace(ys=ys_dot), None
+
+    return run_forward(forward, problem.add_params(tuple(dots), levels), settings)[0].ys
 
 
 @jax.custom_jvp

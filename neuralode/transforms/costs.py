@@ -5,7 +5,6 @@ timing, so that a run gives the same bits each time.
 """
 
 import math
-import os
 from typing import Any
 
 import jax
@@ -28,9 +27,7 @@ def tiles_for(problem: Problem) -> Tiles | None:
     if not shape or not min(shape):
         return None
     level = shape.index(max(shape))
-    count = min(
-        math.prod(shape) // int(os.environ.get("TILE", FEWEST_SAMPLES)), shape[level], MOST_TILES
-    )
+    count = min(math.prod(shape) // FEWEST_SAMPLES, shape[level], MOST_TILES)
     if count < 2:
         return None
     return Tiles(problem.batch, level, math.ceil(shape[level] / math.ceil(shape[level] / count)))

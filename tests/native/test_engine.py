@@ -54,7 +54,7 @@ def test_a_large_network_and_a_complex_state_are_left_to_xla():
 
 
 def test_forcing_it_names_the_reason():
-    with pytest.raises(ValueError, match=r"backend='native' .* complex"):
+    with pytest.raises(ValueError, match=r"backend='native' .*complex"):
         end(1j, 1.0)
     with pytest.raises(ValueError, match="exported"):
         jax.export.export(jax.jit(lambda y: end(y, 1.0, throw=False)))(1.0)
@@ -112,7 +112,9 @@ def test_a_failure_in_a_tile_names_its_sample():
 def test_under_shard_map_and_vmap_outside_grad():
     mesh, rates = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,)), jnp.arange(1.0, 5)
     slopes = jax.vmap(jax.grad(lambda rate: end(2.0, rate)))
-    sharded = jax.shard_map(slopes, mesh=mesh, in_specs=PartitionSpec("x"), out_specs=PartitionSpec("x"))
+    sharded = jax.shard_map(
+        slopes, mesh=mesh, in_specs=PartitionSpec("x"), out_specs=PartitionSpec("x")
+    )
     np.testing.assert_allclose(jax.jit(sharded)(rates), -3 * np.exp(-1.5 * rates), rtol=1e-3)
 
 
