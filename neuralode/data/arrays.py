@@ -10,8 +10,8 @@ from neuralode.data.columns import Column, Labels
 from neuralode.data.dataset import DataError, Dataset
 from neuralode.data.frame import evenly_spaced
 from neuralode.data.numeric import NumberReader
-from neuralode.data.series import assemble
-from neuralode.data.times import read_times
+from neuralode.data.series import Parts, assemble
+from neuralode.data.times import read_times, unrolled
 from neuralode.settings.reading import Reading
 from neuralode.settings.validation import validate
 
@@ -23,6 +23,7 @@ def from_arrays(
     *,
     inputs: Any = None,
     covariates: Any = None,
+    doses: Any = None,
     interval: float | None = None,
     lengths: Any = None,
     ids: Sequence[Any] | None = None,
@@ -42,6 +43,7 @@ def from_arrays(
         mask: False where a value is missing; shaped like `ys`, with or without its last axis.
         inputs: u(t) at `ts`, laid out like `ys`.
         covariates: (series,) or (series, covariates).
+        doses: amounts given at `ts`, laid out like `ys`.
         interval: a fixed step between rows, in place of `ts`.
         lengths: how many rows of each series are real, if the arrays are padded.
         ids, names, input_names, covariate_names: labels.
@@ -91,24 +93,23 @@ def from_arrays(
     index = pd.MultiIndex.from_arrays([series[keep], position[keep]]) if several else position[keep]
     nothing = np.empty((len(series), 0))
     us = nothing if inputs is None else _rows(inputs, several, "inputs", sizes)[0]
+    amounts = nothing if doses is None else _rows(doses, several, "doses", sizes)[0]
     constants = nothing if covariates is None else _covariates(covariates, len(sizes))[series]
     numbers = NumberReader((), cell_options, expect_commas=False)
     if ts is None:
         times = evenly_spaced(series[keep], interval, cell_options)
     else:
-        times = read_times(
-            columns(stamps, "ts", None, "t")["t"], numbers, cell_options, coded_dates=False
-        )
-    return assemble(
-        series[keep],
-        _labels(range(len(sizes)) if ids is None else ids, len(sizes), "series"),
-        times,
+        clock = columns(stamps, "ts", None, "t")["t"]
+        times = read_times(clock, numbers, cell_options, coded_dates=False)
+        times = unrolled(times, clock, [series[keep]], cell_options)
+    parts = Parts(
         columns(values, "ys", getattr(ys, "columns", None) if names is None else names, "y"),
         columns(us, "inputs", input_names, "u"),
         columns(constants, "covariates", covariate_names, "c"),
-        numbers,
-        cell_options.fill_inputs,
+        columns(amounts, "doses", None, "dose"),
     )
+    labels = _labels(range(len(sizes)) if ids is None else ids, len(sizes), "series")
+    return assemble(series[keep], labels, times, parts, numbers, cell_options)
 
 
 def _depth(array: Any) -> int:

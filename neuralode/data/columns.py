@@ -12,6 +12,8 @@ import pandas as pd
 from neuralode.core.choices import unknown_choice
 from neuralode.data.dataset import DataError
 
+MAX_COLUMNS = 20_000
+
 Labels = str | Iterable[str] | None
 
 _UNIT = re.compile(r"[(\[].*[)\]]\s*$|, .*")
@@ -37,6 +39,11 @@ class Column:
         cells = self.cells.to_numpy(object, na_value="")
         return np.array([str(cell).strip() for cell in cells], object)
 
+    def blanked(self, rows: np.ndarray) -> "Column":
+        """The column with the cells of these rows emptied."""
+        cells = self.cells.astype(float) if self.cells.dtype.kind in "biu" else self.cells
+        return dataclasses.replace(self, cells=cells.mask(rows)) if rows.any() else self
+
     def error(self, position: Any, problem: str) -> DataError:
         """An error about the cell at `position`, which `problem` continues as a sentence."""
         row, text = self.cells.index[[position]].tolist()[0], self.text[position]
@@ -48,6 +55,14 @@ class Column:
         if others := int(bad.sum()):
             more = f" ({others - 1:,} more in this column)" if others > 1 else ""
             raise self.error(bad.argmax(), problem + more)
+
+
+def check_width(columns: int, source: str) -> None:
+    if columns > MAX_COLUMNS:
+        raise DataError(
+            f"{source} has {columns:,} columns, over the limit of {MAX_COLUMNS:,}. A table needs "
+            "one row a sample; for series that run along rows, use from_arrays"
+        )
 
 
 class Header:
@@ -74,6 +89,9 @@ class Header:
         return next(
             (index[spell(name)] for spell, index in self._indexes if spell(name) in index), []
         )
+
+    def matching_any(self, names: Iterable[str]) -> set[int]:
+        return {position for name in names for position in self.matching(name)}
 
     def find(self, name: str) -> int:
         """The position of the one column called `name`."""

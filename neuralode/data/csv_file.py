@@ -7,7 +7,7 @@ from typing import Any
 from neuralode.core.choices import unknown_choice
 from neuralode.data.columns import Column, Header, Labels
 from neuralode.data.dataset import DataError, Dataset
-from neuralode.data.frame import complete_roles, from_columns
+from neuralode.data.frame import from_columns, with_time
 from neuralode.data.layout import find_layout
 from neuralode.data.rows import data_rows
 from neuralode.settings.reading import Reading
@@ -36,9 +36,13 @@ def read_csv(
             day. Optional if its name is plainly a time's.
         observe: the measured columns. By default, every column that has no other role.
         id: the column or columns that tell series apart.
-        covariates: columns with one value a series.
+        covariates: columns with one number or text a series.
         inputs: columns of a measured input u(t).
         interval: a fixed step between rows, or the column that holds it, in place of `time`.
+        doses: columns of amounts given at their row's time.
+        quantity: in a long table, the column that names what each value is.
+        quantities: which of those to take, in this order. By default all, sorted.
+        ignore: columns that are neither observed by default nor read as flags.
         separator: the character between cells; " " is any run of spaces and tabs.
         encoding: the text encoding.
         empty_rows: with `interval`, whether an empty row is a "missing" sample or one to "skip".
@@ -48,7 +52,11 @@ def read_csv(
         date_format: a `strptime` format for the time column.
         origin: the date at t = 0; by default the earliest.
         time_unit: "days", "hours", "minutes" or "seconds", for dates and durations.
-        fill_inputs: "linear", "previous" or "zero", for gaps in an input.
+        fill_inputs: "linear", "previous" or "zero", for gaps in an input. By default `fit` fills
+            them as it interpolates.
+        fill_covariates: accept a covariate that is on several of a series' rows but not on all.
+        rollover: whether a time of day that goes back is on the next day, or is to be sorted.
+        similar_labels: "merge" or "keep" labels that differ only in case, spaces or zeros.
 
     Raises:
         DataError: naming the file and, for a bad cell, its row, column and text.
@@ -62,7 +70,7 @@ def read_csv(
     text = _read_text(Path(path).expanduser(), reading.encoding)
     layout = find_layout(text, reading.named, reading.separator, source)
     header = Header(layout.header, source)
-    reading = complete_roles(reading, header)
+    reading = with_time(reading, header)
     time_position = header.find(reading.time[0]) if reading.time else None
     cells = data_rows(text, layout, time_position, reading, source)
     table = [Column(source, name, cells[i]) for i, name in enumerate(layout.header)]

@@ -17,6 +17,10 @@ class DataError(ValueError):
     """The data cannot be read as asked. The message says where and why."""
 
 
+def _absent() -> np.ndarray:
+    return np.empty(0)
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Dataset:
     """Series of measurements, each with its own times.
@@ -37,6 +41,25 @@ class Dataset:
     covariate_names: tuple[str, ...] = ()
     origin: pd.Timestamp | None = None  # the date at t = 0, if the times were dates
     time_unit: str | None = None  # the unit of `ts`, if the times were dates or durations
+    row_doses: np.ndarray = dataclasses.field(
+        default_factory=_absent
+    )  # (rows, doses), 0 where none is given
+    dose_names: tuple[str, ...] = ()
+    row_limits: np.ndarray = dataclasses.field(
+        default_factory=_absent
+    )  # like `row_ys`: x where a cell says "<x", else NaN
+    row_gaps: np.ndarray = dataclasses.field(
+        default_factory=_absent
+    )  # like `row_inputs`: True where `fit` may fill in its own way
+
+    def __post_init__(self) -> None:
+        for name, shape, nothing in [
+            ("row_doses", (len(self.row_ts), 0), 0.0),
+            ("row_limits", self.row_ys.shape, np.nan),
+            ("row_gaps", self.row_inputs.shape, False),
+        ]:
+            if getattr(self, name).ndim < 2:
+                object.__setattr__(self, name, np.broadcast_to(nothing, shape))
 
     @cached_property
     def ts(self) -> np.ndarray:
@@ -46,9 +69,7 @@ class Dataset:
     @cached_property
     def mask(self) -> np.ndarray:
         """(series, n, observed): True where there is a measurement."""
-        rows = self._padded_rows()
-        real = np.arange(rows.shape[1]) < self.lengths[:, None]
-        return ~np.isnan(self.row_ys)[rows] & real[..., None]
+        return self._padded_with_zeros(~np.isnan(self.row_ys))
 
     @cached_property
     def ys(self) -> np.ndarray:
@@ -59,6 +80,16 @@ class Dataset:
     def inputs(self) -> np.ndarray:
         """(series, n, inputs) values of u(t) at `ts`, padded by repeating the last."""
         return self.row_inputs[self._padded_rows()]
+
+    @cached_property
+    def doses(self) -> np.ndarray:
+        """(series, n, doses) amounts given at `ts`, and 0 elsewhere."""
+        return self._padded_with_zeros(self.row_doses)
+
+    @cached_property
+    def row_series(self) -> np.ndarray:
+        """The position of each row's series."""
+        return np.repeat(np.arange(len(self)), self.lengths)
 
     @cached_property
     def starts(self) -> np.ndarray:
@@ -75,15 +106,14 @@ class Dataset:
         lengths = self.lengths[chosen]
         shifts = self.starts[chosen] - (np.cumsum(lengths) - lengths)
         rows = np.repeat(shifts, lengths) + np.arange(lengths.sum())
-        return dataclasses.replace(
-            self,
-            row_ts=self.row_ts[rows],
-            row_ys=self.row_ys[rows],
-            row_inputs=self.row_inputs[rows],
-            covariates=self.covariates[chosen],
-            lengths=lengths,
-            ids=tuple(self.ids[position] for position in chosen),
-        )
+        ids = tuple(self.ids[position] for position in chosen)
+        return self.with_rows(rows, lengths=lengths, covariates=self.covariates[chosen], ids=ids)
+
+    def with_rows(self, rows: np.ndarray, **changes: Any) -> "Dataset":
+        """A copy with these rows of every `row_` array, and then the `changes`."""
+        names = (field.name for field in dataclasses.fields(self))
+        taken = {name: getattr(self, name)[rows] for name in names if name.startswith("row_")}
+        return dataclasses.replace(self, **taken | changes)
 
     def length_groups(self) -> list[np.ndarray]:
         """Positions of series whose lengths are within a factor of two, shortest group first.
@@ -115,15 +145,22 @@ class Dataset:
             ("observed", self.names),
             ("inputs", self.input_names),
             ("covariates", self.covariate_names),
+            ("doses", self.dose_names),
         ]:
             if names:
                 parts.append(f"{label} {list(names)}")
-        return f"Dataset({', '.join(parts)}, {np.isnan(self.row_ys).sum():,} missing)"
+        if censored := np.isfinite(self.row_limits).sum():
+            parts.append(f"{censored:,} below a limit")
+        return f"Dataset({', '.join(parts)}, {np.isnan(self.row_ys).sum() - censored:,} missing)"
 
     def _calendar(self) -> tuple[pd.Timestamp, pd.Timedelta]:
         if self.origin is None:
             raise DataError("these times were read as numbers, so they have no calendar dates")
         return self.origin, pd.Timedelta(1, self.time_unit)
+
+    def _padded_with_zeros(self, values: np.ndarray) -> np.ndarray:
+        rows = self._padded_rows()
+        return values[rows] * (np.arange(rows.shape[1]) < self.lengths[:, None])[..., None]
 
     def _padded_rows(self) -> np.ndarray:
         longest = int(self.lengths.max(initial=0))

@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from neuralode.data.columns import Column, Header, Labels
+from neuralode.core.choices import unknown_choice
+from neuralode.data import study_tables
+from neuralode.data.columns import Column, Header, Labels, check_width
 from neuralode.data.dataset import DataError, Dataset
+from neuralode.data.labels import label_series, levels
 from neuralode.data.numeric import NumberReader, missing_cells
-from neuralode.data.series import assemble, label_series, one_per_series
-from neuralode.data.times import Times, read_times
+from neuralode.data.series import Parts, assemble, one_per_series, side_by_side
+from neuralode.data.times import Times, read_times, unrolled
 from neuralode.settings.reading import TIME_NAMES, Reading
 from neuralode.settings.validation import validate
 
@@ -40,6 +43,7 @@ def from_frame(
             f"from_frame needs a pandas DataFrame, not {type(frame).__name__}. "
             "Use read_csv for a file and from_arrays for arrays"
         )
+    check_width(frame.shape[1], "the DataFrame")
     header = [str(label) for label in frame.columns]
     cells = [frame.iloc[:, position] for position in range(len(header))]
     for level, name in enumerate(frame.index.names):
@@ -52,11 +56,11 @@ def from_frame(
     table = [Column("the DataFrame", name, column) for name, column in zip(header, cells)]
     if frame.empty:
         raise DataError("the DataFrame has no data")
-    return from_columns(table, complete_roles(reading, Header(header, "the DataFrame")))
+    return from_columns(table, with_time(reading, Header(header, "the DataFrame")))
 
 
-def complete_roles(roles: Reading, header: Header) -> Reading:
-    """Check the named columns, and choose those that were left to us."""
+def with_time(roles: Reading, header: Header) -> Reading:
+    """Check the named columns, and choose the time column if that was left to us."""
     source, labels = header.source, header.labels
     taken: dict[int, str] = {}
     for name in roles.named:
@@ -66,58 +70,120 @@ def complete_roles(roles: Reading, header: Header) -> Reading:
                 f"{source}: {taken[position]!r} and {name!r} are both column {labels[position]!r}"
             )
     if not roles.time and roles.interval is None:
-        likely = {i for name in TIME_NAMES for i in header.matching(name)} - set(taken)
+        likely = header.matching_any(TIME_NAMES) - set(taken)
         if len(likely) != 1:
             raise DataError(
                 f"{source}: name the time column with time=, or give a fixed step with "
                 f"interval=. The columns are {', '.join(header.listed[:20])}"
             )
-        return complete_roles(roles.model_copy(update={"time": [labels[likely.pop()]]}), header)
-    rest = [name for i, name in enumerate(labels) if name and i not in taken]
-    if not (roles.observe or rest):
-        raise DataError(f"{source} has no column left to observe")
-    return roles.model_copy(update={"observe": roles.observe or rest})
+        return roles.model_copy(update={"time": [labels[likely.pop()]]})
+    return roles
 
 
 def from_columns(table: Sequence[Column], options: Reading, expect_commas: bool = False) -> Dataset:
-    """Series from the columns of a table, given complete roles."""
-    source = table[0].source
-    header = Header([column.name for column in table], source)
+    """Series from the columns of a table, of which `options` names the time."""
+    header = Header([column.name for column in table], table[0].source)
+    if not options.observe:
+        options = options.model_copy(
+            update={"observe": _observed_by_default(table, header, options)}
+        )
+    table = _without_empty_rows(table, header, options)
     named = {name: table[header.find(name)] for name in options.named}
-    if options.time and missing_cells(named[options.time[0]], options).any():
-        measured = [column for name, column in named.items() if name not in options.id]
-        used = ~np.all([missing_cells(column, options) for column in measured], axis=0)
-        if not used.any():
-            raise DataError(f"{source} has no values in the columns {list(named)}")
-        if not used.all():
-            table = [dataclasses.replace(column, cells=column.cells[used]) for column in table]
-            return from_columns(table, options, expect_commas)
+    numbers = NumberReader([named[name] for name in options.numeric], options, expect_commas)
+    taken = set(map(header.find, named))
+    unused = [column for position, column in enumerate(table) if position not in taken]
+    records = study_tables.Records(unused, numbers, options)
 
-    measured = [column for name, column in named.items() if name not in options.id]
-    numbers = NumberReader(measured, options, expect_commas)
-    rows = len(named[options.observe[0]].cells)
-    series, ids = label_series([named[name] for name in options.id], rows)
+    labels = [named[name] for name in options.id]
+    series, ids = label_series(labels, len(table[0].cells), options)
     if options.time:
         clock = _joined([named[name] for name in options.time])
         times = read_times(clock, numbers, options, coded_dates=True)
-        durations = times.unit is not None and times.origin is None
-        if durations and pd.Timedelta(times.values.max(), times.unit).days == 0:
+        if times.period and clock.cells.dtype.kind == "O":
             _require_one_date([table[i] for i in header.matching("date")], clock, series)
-        if not options.id:
-            _warn_of_merged_series(times.values, source)
+        runs = [*labels, named[options.quantity]] if options.quantity else labels
+        times = unrolled(times, clock, [column.text for column in runs], options)
     elif isinstance(options.interval, str):
         column = named[options.interval]
-        steps = one_per_series(column, numbers, series, ids, "For uneven steps, use time=")
-        column.refuse(numbers.read(column) <= 0, "is not a positive interval")
+        values = numbers.read(column)
+        steps = one_per_series(column, values, series, ids, "For uneven steps, use time=")
+        column.refuse(values <= 0, "is not a positive interval")
         times = evenly_spaced(series, steps[series], options)
     else:
         times = evenly_spaced(series, options.interval, options)
 
-    observed, inputs, covariates = (
-        {name: named[name] for name in names}
-        for names in (options.observe, options.inputs, options.covariates)
-    )
-    return assemble(series, ids, times, observed, inputs, covariates, numbers, options.fill_inputs)
+    roles = options.observe, options.inputs, options.covariates, options.doses
+    parts = Parts(*({name: named[name] for name in names} for names in roles))
+    observed = _measurements(parts, records, series, times.values)
+    if options.quantity:
+        parts = parts._replace(observed=_by_quantity(observed, named[options.quantity], options))
+    else:
+        parts = parts._replace(observed=observed)
+    if options.time and observed:
+        values = numbers.read_censored(next(iter(observed.values())))[0]
+        study_tables.refuse_summary_rows(labels, clock, times.values, values)
+    if options.time and not (options.id or options.quantity or options.doses):
+        _warn_of_merged_series(times.values, header.source)
+    data = assemble(series, ids, times, parts, numbers, options)
+    return side_by_side(data) if options.quantity else data
+
+
+def _observed_by_default(table: Sequence[Column], header: Header, options: Reading) -> list[str]:
+    names = study_tables.left_to_observe(header, set(map(header.find, options.named)))
+    if len(names) > 1 and names[0] == table[0].name:
+        study_tables.refuse_row_counter(table[0])
+    if not (names or options.doses or options.covariates or options.inputs):
+        raise DataError(f"{header.source} has no column left to observe")
+    return names
+
+
+def _without_empty_rows(table: Sequence[Column], header: Header, options: Reading) -> list[Column]:
+    columns = [table[header.find(name)] for name in options.numeric]
+    if not (options.time and missing_cells(columns[0], options).any()):
+        return list(table)
+    used = ~np.all([missing_cells(column, options) for column in columns], axis=0)
+    if not used.any():
+        raise DataError(f"{header.source} has no values in the columns {options.numeric}")
+    return [dataclasses.replace(column, cells=column.cells[used]) for column in table]
+
+
+def _measurements(
+    parts: Parts, records: study_tables.Records, series: np.ndarray, ts: np.ndarray
+) -> dict[str, Column]:
+    """The observed columns, with only what the table's own flags call a measurement."""
+    first = ts == pd.Series(ts).groupby(series).transform("min").to_numpy()
+    dosed, measured = np.zeros((2, len(ts)), bool)
+    for column in parts.doses.values():
+        dosed |= np.nan_to_num(records.numbers.read(column)) != 0
+    records.check_doses(dosed)
+    if not (records.unused or dosed.any()):
+        return parts.observed
+    observed = {name: records.measurements(c, dosed, first) for name, c in parts.observed.items()}
+    if not records.options.quantity:
+        for column in observed.values():
+            measured |= ~missing_cells(column, records.options)
+        records.check_one_quantity(measured, series)
+    return observed
+
+
+def _by_quantity(
+    observed: dict[str, Column], quantity: Column, options: Reading
+) -> dict[str, Column]:
+    """The one value column of a long table, as a column for each quantity."""
+    if len(observed) != 1:
+        raise DataError(
+            f"{quantity.source}: with quantity=, observe must name the one column of values, and "
+            f"not {list(observed)[:20]}"
+        )
+    (values,) = observed.values()
+    empty = missing_cells(values, options)
+    codes, names = levels(quantity.blanked(empty), options)
+    quantity.refuse(~empty & (codes < 0), "does not say which quantity the row's value is")
+    for name in set(options.quantities) - set(names):
+        raise DataError(f"{quantity.source}: {unknown_choice('quantity', name, names)}")
+    return {
+        name: values.blanked(codes != names.index(name)) for name in options.quantities or names
+    }
 
 
 def evenly_spaced(series: np.ndarray, interval: Any, options: Reading) -> Times:
@@ -138,7 +204,7 @@ def _joined(columns: list[Column]) -> Column:
 def _require_one_date(dates: list[Column], clock: Column, series: np.ndarray) -> None:
     """Times of day from different dates would be sorted among each other."""
     for date in dates:
-        if clock.cells.dtype.kind == "O" and date is not clock:
+        if date is not clock:
             first = pd.Series(date.text).groupby(series).transform("first").to_numpy()
             date.refuse(
                 date.text != first,

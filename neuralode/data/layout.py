@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from neuralode.data.columns import Header
+from neuralode.data.columns import Header, check_width
 from neuralode.data.dataset import DataError
 from neuralode.data.numeric import is_number
 from neuralode.settings.reading import TIME_NAMES
@@ -30,6 +30,8 @@ def find_layout(text: str, wanted: Sequence[str], separator: str | None, source:
     limit = MAX_LINES_ABOVE_HEADER + _ROWS_SAMPLED
     lines = text.split("\n", limit)[:limit]
     separators = [separator] if separator else [mark for mark in SEPARATORS if mark in text]
+    check_width(1 + max(line.count(mark) for line in lines for mark in "\t;,|"), source)
+    check_width(max(len(line.split()) for line in lines), source)
     ranked = [
         candidate for mark in separators or [","] for candidate in _candidates(lines, mark, wanted)
     ]

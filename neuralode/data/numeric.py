@@ -1,6 +1,7 @@
 """Cells to numbers, in either decimal convention, never guessing between the two."""
 
 import contextlib
+import dataclasses
 import re
 from collections.abc import Sequence
 from functools import cached_property
@@ -17,6 +18,7 @@ _MISSING = frozenset(
 )
 SWITCHES = {"true": "1", "false": "0", "yes": "1", "no": "0"}
 _SIGNS = str.maketrans("\N{MINUS SIGN}\N{EN DASH}\N{FULLWIDTH FULL STOP}dD", "--.ee")
+_BELOW = re.compile(r"^(<=?|\N{LESS-THAN OR EQUAL TO})\s*(?=[-+.,]?\d)")
 _GROUP_MARKS = r"\s'\N{RIGHT SINGLE QUOTATION MARK}"
 
 
@@ -71,6 +73,17 @@ class NumberReader:
         values = np.where(np.isin(values, self._sentinels), np.nan, values)
         column.refuse(np.isinf(values), "is not finite. Correct it or leave the cell empty")
         return values
+
+    def read_censored(self, column: Column) -> tuple[np.ndarray, np.ndarray]:
+        """The values, and the limits of the cells that only say `<limit`; NaN where not."""
+        below = np.zeros(len(column.cells), bool)
+        if column.cells.dtype.kind == "O" and re.search("[<≤]", "".join(column.text)):
+            below = np.array([bool(_BELOW.match(text)) for text in column.text])
+            below &= ~missing_cells(column, self._options)
+            bare = [_BELOW.sub("", text) if cut else text for text, cut in zip(column.text, below)]
+            column = dataclasses.replace(column, cells=pd.Series(bare, column.cells.index, object))
+        values = self.read(column)
+        return np.where(below, np.nan, values), np.where(below, values, np.nan)
 
     def _parse(self, column: Column) -> np.ndarray:
         present = ~missing_cells(column, self._options)

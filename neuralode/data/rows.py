@@ -15,9 +15,14 @@ from neuralode.settings.reading import Reading
 _COMMENT = r"^[ \t]*(?:#(?!N/A|[A-Z/0]+[!?]|#{3,}[,;\t])|```).*"
 _SPACED_COMMENT = r"^[ \t]*(?:#+(?: |$)|```).*"
 _EMPTY_RECORD = "\x1a"
-_SUMMARY = re.compile(
-    r"(grand )?(totals?|sum|mean|average|median|sd|std|stdev|min|max|count):?", re.IGNORECASE
+_TOTAL = r"(.*\s)?(sub-?)?totals?(\s.*)?|sum(me)?|gesamt|overall|all|Σ"
+SUMMARY = re.compile(rf"({_TOTAL}|mean|average|avg|median|sd|std|stdev|min|max|count):?", re.I)
+_UNIT = re.compile(
+    r"[(\[<].*[)\]>]|.*[/%°^µμ·²³].*|.*(units?|yy|hh|number|counts?|ions|ands)\b.*|-+"
+    r"|[pnumcdhk]?(s|m|g|l|v|a|w|k|c|f|n|j|pa|hz|mol|bar|ohm|rad|deg|iu|ppm|rpm)"
+    r"|(sec(ond)?|min(ute)?|h(ou)?r|day|week|wk|month|y(ea)?r)s?|[hdy]|mmhg|ts|a\.?u\.?"
 )
+_BELOW_LIMIT = re.compile(r"<?\s*(blq|bql|bl?oq|bdl|l?lo[qd]|n\.?d\.?|trace)")
 _MAX_FOOTER_ROWS = 100
 _VALUE = re.compile(r"(^\(?|[\s<>~=])[-+.,]?\d(?!/[^\W\d])")  # but "1/h" is a unit
 
@@ -36,7 +41,7 @@ def data_rows(
     filled = (grid != "").any(axis=1)
     words = missing_markers(options) | set(SWITCHES)
     rows = np.flatnonzero(filled)
-    if len(rows) > 1 and _is_units(grid[rows[0]], words):
+    if len(rows) > 1 and _is_units(grid[rows[0]], time, words):
         filled[rows[0]] = False
     for row in rows[:0:-1][:_MAX_FOOTER_ROWS].tolist():
         if not _is_footer(grid, row, time, words):
@@ -125,10 +130,13 @@ def _explain(message: str, layout: Layout, source: str) -> str:
     return f"{source} is not a table: {message.strip()}"
 
 
-def _is_units(row: np.ndarray, words: frozenset[str]) -> bool:
+def _is_units(row: np.ndarray, time: int | None, words: frozenset[str]) -> bool:
     """`words` are the texts that a row of data may hold in place of numbers."""
-    texts = {text.strip().casefold() for text in row}
-    return not any(map(_VALUE.search, texts)) and not texts <= words - {"-", "--"}
+    texts = [text.strip().casefold() for text in row]
+    if any(map(_VALUE.search, texts)) or set(texts) <= words - {"-", "--"}:
+        return False
+    telling = [texts[time]] if time is not None and texts[time] else texts
+    return any(map(_UNIT.fullmatch, telling)) and not any(map(_BELOW_LIMIT.fullmatch, texts))
 
 
 def _is_footer(grid: np.ndarray, row: int, time: int | None, words: frozenset[str]) -> bool:
@@ -137,5 +145,6 @@ def _is_footer(grid: np.ndarray, row: int, time: int | None, words: frozenset[st
     if used.tolist() == [0] and grid.shape[1] > 1:  # a note, such as a source
         return label.casefold() not in words and not re.match(r"[-+<>.,]?\d", label)
     timed = time is not None and _VALUE.search(grid[row, time])
+    summary = re.fullmatch(f"({_TOTAL}):?", label, re.I) if timed else SUMMARY.fullmatch(label)
     # A label that comes back is a series' id.
-    return not timed and bool(_SUMMARY.fullmatch(label)) and (grid[:, used[0]] == label).sum() == 1
+    return bool(summary) and (grid[:, used[0]] == label).sum() == 1

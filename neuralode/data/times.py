@@ -30,6 +30,7 @@ class Times(NamedTuple):
     values: np.ndarray
     origin: pd.Timestamp | None = None
     unit: str | None = None
+    period: float | None = None  # after which such times start over; infinite if it is not known
 
 
 def read_times(column: Column, numbers: NumberReader, options: Reading, coded_dates: bool) -> Times:
@@ -45,12 +46,53 @@ def read_times(column: Column, numbers: NumberReader, options: Reading, coded_da
         if options.origin is not None:
             raise column.error(0, "is not a calendar date, so origin= does not apply")
         if isinstance(stamps, np.ndarray):
-            return Times(stamps)
-        return Times(np.asarray(stamps / unit), None, options.time_unit)
+            return Times(stamps, period=np.inf if _is_hhmm(column) else None)
+        day = pd.Timedelta(1, "days")
+        of_day = isinstance(column.cells.iloc[0], str | datetime.time) and stamps.max() < day
+        period = day / unit if of_day else None
+        return Times(np.asarray(stamps / unit), None, options.time_unit, period)
     origin = stamps.min() if options.origin is None else _iso([options.origin])[0]
     if pd.isna(origin):
         raise DataError(f"origin={options.origin!r} is not a date like '2024-01-31'")
-    return Times(np.asarray((stamps - origin) / unit), origin, options.time_unit)
+    return Times(np.asarray((stamps - origin) / unit), origin, options.time_unit, _period(options))
+
+
+def unrolled(times: Times, column: Column, series: list[np.ndarray], options: Reading) -> Times:
+    """Times that start over, as a clock's do at midnight, must not simply be sorted."""
+    if times.period is None or options.rollover is False:
+        return times
+    groups = series or np.zeros(len(times.values))
+    back = pd.Series(times.values).groupby(groups).diff() < 0
+    if np.isinf(times.period):
+        advice = "Write the whole date and time, or pass rollover=False to sort the rows"
+        column.refuse(back.to_numpy(), f"goes back, as after midnight or a new year. {advice}")
+        return times
+    column.refuse(
+        back.to_numpy() & (not options.rollover),
+        "goes back, so it may be past midnight or the hour. Write the date beside the time, or "
+        "pass rollover=True to count on, or rollover=False to sort the rows",
+    )
+    turns = back.groupby(groups).cumsum().to_numpy()
+    return times._replace(values=times.values + times.period * turns)
+
+
+def _period(options: Reading) -> float | None:
+    """Of times in `date_format`: the next larger unit than any that it shows."""
+    shown = set(re.findall("%-?(.)", options.date_format or ""))
+    if not shown or shown & set("YyGcx"):
+        return None
+    if shown & set("djmbB"):
+        return np.inf
+    cycle = "days" if shown & set("HIX") else "hours" if "M" in shown else "minutes"
+    return pd.Timedelta(1, cycle) / pd.Timedelta(1, options.time_unit)
+
+
+def _is_hhmm(column: Column) -> bool:
+    """Whether the numbers could be times of day such as 2200 and 0200."""
+    if column.cells.dtype.kind != "O":
+        return False
+    clocks = all(re.fullmatch(r"([01]\d|2[0-3])[0-5]\d", text) for text in column.text)
+    return clocks and any(text.startswith("0") for text in column.text)
 
 
 def _stamps(column: Column, numbers: NumberReader, options: Reading) -> np.ndarray | pd.Index:
@@ -133,10 +175,6 @@ def _durations(column: Column, parts: pd.DataFrame, clock: pd.TimedeltaIndex) ->
         (parts["seconds"].isna() & parts["half"].isna()).to_numpy(),
         "could be hours:minutes or minutes:seconds. Pass date_format='%H:%M' or '%M:%S'",
     )
-    hours = np.asarray(clock / pd.Timedelta(1, "hours"))
-    if hours.max() < 24:
-        wraps = np.diff(hours, prepend=hours[0]) < -12
-        column.refuse(wraps, "seems to be past midnight. Write the date beside the time")
     return clock
 
 

@@ -20,7 +20,11 @@ class Reading(Section):
     id: Names = []
     covariates: Names = []
     inputs: Names = []
+    doses: Names = []
     interval: Positive | str | None = None
+    quantity: str | None = None
+    quantities: Names = []
+    ignore: Names = []
 
     separator: str | None = None
     encoding: str = "utf-8-sig"
@@ -32,7 +36,10 @@ class Reading(Section):
     date_format: str | None = None
     origin: Annotated[str, BeforeValidator(_iso)] | None = None
     time_unit: Literal["days", "hours", "minutes", "seconds"] = "days"
-    fill_inputs: Literal["linear", "previous", "zero"] = "linear"
+    fill_inputs: Literal["linear", "previous", "zero"] | None = None
+    fill_covariates: bool = False
+    rollover: bool | None = None
+    similar_labels: Literal["merge", "keep"] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -49,10 +56,19 @@ class Reading(Section):
             raise ValueError(
                 f"separator must be one character, such as ';', not {self.separator!r}"
             )
+        if self.quantity and self.interval is not None:
+            raise ValueError("a table with quantity= needs a time column, and not interval=")
+        if self.quantities and not self.quantity:
+            raise ValueError("quantities= chooses among the values of the column quantity=")
         return self
+
+    @property
+    def numeric(self) -> list[str]:
+        """The columns that hold a row's time and values."""
+        step = [self.interval] if isinstance(self.interval, str) else []
+        return [*self.time, *step, *self.observe, *self.covariates, *self.inputs, *self.doses]
 
     @property
     def named(self) -> list[str]:
         """Every column that was asked for by name."""
-        step = [self.interval] if isinstance(self.interval, str) else []
-        return [*self.time, *step, *self.observe, *self.id, *self.covariates, *self.inputs]
+        return [*self.numeric, *self.id, *self.ignore, *filter(None, [self.quantity])]

@@ -63,13 +63,14 @@ VARIANTS = {
     "statistics below": CLEAN + "Mean,3.9,,314\nSD,0.8,,624\n(5 rows)\nEND\n",
     "row of NA": CLEAN.replace("\n2,", "\nNA,NA,NA,NA\n2,", 1),
     "totals and source": CLEAN + "Total,19.5,,1257.75\n\nSource: our own lab\n",
+    "totals with a summed time": CLEAN + "Total,19.5,3.75,1257.75\n",
     "unsorted": "\n".join([HEADER, *ROWS[::-1]]),
     "trailing separators": f"{HEADER}\n" + BODY.replace("\n", ",,\n") + ",,,\n",
     "short row": CLEAN.replace(",\n", "\n"),
     "typographic minus": CLEAN.replace("-", "\N{MINUS SIGN}"),
     "fortran exponent": CLEAN.replace("1250.5", "1.2505D+03"),
     "ids with a point": CLEAN.replace("\n1,", "\n1.0,", 1),
-    "dose written once": CLEAN.replace("1,4.5,0,", "1,,0,"),
+    "dose written once": CLEAN.replace("1,4.5,0", "1,,0"),
     "spreadsheet gap first": "conc,time,dose,id\n"
     + "\n".join(",".join(row.split(",")[::-1]) for row in ROWS).replace("\n,", "\n#N/A,"),
     "note over two lines": f"{HEADER},note\n" + BODY.replace("0.75", '0.75,"a,\nb"'),
@@ -90,7 +91,7 @@ def test_variants_read_like_the_clean_file(read, name):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("Title\n\n" + CLEAN.replace(",8", ",<0.1"), r"trial.csv, row 8, column 'conc': '<0.1'"),
+        ("Title\n\n" + CLEAN.replace(",8", ",>9"), r"trial.csv, row 8, column 'conc': '>9'"),
         (CLEAN.replace(",8", ",inf"), "row 6, column 'conc': 'inf' is not finite"),
         (CLEAN.replace(",8", ",1e999"), "not finite"),
         (CLEAN.replace(",8", ",1_0"), "'1_0' is not a number"),
