@@ -9,6 +9,8 @@ from jaxtyping import PyTree
 
 from experiments.configuration.schema import Config
 from experiments.data.sources import load_data
+from neuralode.fitting.defaults import as_begun
+from neuralode.fitting.objective import pose
 from neuralode.fitting.result import Fit
 from neuralode.fitting.study import Study
 from neuralode.settings.importing import import_named
@@ -56,14 +58,14 @@ class SeriesTask(Task):
 
     def __init__(self, study: Study) -> None:
         with study.precision():
-            super().__init__(study.objective())
+            super().__init__(pose(study))
         self.study = study
 
     def settings(self, config: Config) -> tuple[LoopSettings, Tolerances]:
         return self.study.settings, self.study.settings
 
     def evaluate(self, params: PyTree, options: Mapping[str, Any]) -> dict[str, Any]:
-        fit = Fit(self.study, params)
+        fit = self.fit(params)
         found: dict[str, Any] = {}
         for part, score in [("train", fit.train_score), ("test", fit.test_score)]:
             found[f"{part}_loss"] = score and score.rmse**2
@@ -71,6 +73,13 @@ class SeriesTask(Task):
             found[f"{part}_sum_of_squares"] = score and score.sum_of_squares
             found[f"{part}_baseline_rmse"] = score and score.baseline_rmse
         found["parameters"] = fit.named_parameters
+        if params is not self.objective.params:
+            found["remarks"] = fit.remarks
+            if fit.has_uncertainty:
+                found |= {"standard_errors": fit.standard_errors, "noise": fit.noise}
+            if fit.loses_track:
+                short = fit.short_score()
+                found |= {"short_rmse": short.rmse, "short_baseline_rmse": short.baseline_rmse}
         if len(fit.data) == 1:
             found["initial_state"] = dict(zip(fit.states, fit.initial_states[0].tolist()))
         return found
@@ -78,18 +87,24 @@ class SeriesTask(Task):
     def figures(self, params: Mapping[str, PyTree]) -> dict[str, "Figure"]:
         from neuralode.fitting import plotting
 
-        fits = {method: Fit(self.study, found) for method, found in params.items()}
-        return {"fit": plotting.plot_fits(fits), "field": plotting.plot_fields(fits)}
+        fits = {method: self.fit(found) for method, found in params.items()}
+        hybrid = self.study.model.field and self.study.settings.neural
+        kinds = [kind for kind in plotting.PLOTS if hybrid or kind != "learned_term"]
+        return {kind: plotting.PLOTS[kind](fits) for kind in kinds}
+
+    def fit(self, params: PyTree) -> Fit:
+        return Fit(self.study, params, objective=self.objective)
 
     def save(self, trained: Trained, path: Path) -> None:
         Fit(self.study, trained.params, trained.history.loss).save(path)
 
 
-def make_task(config: Config) -> tuple[Task, bool]:
+def make_task(config: Config, checkpoint: Path | None = None) -> tuple[Task, bool]:
     """The task of a config, and whether it runs in float64."""
     if config.task is None:
         data, test = load_data(config.data)
-        study = Study(data, config.model.field, config.fit_settings(), test)
+        settings = as_begun(config.fit_settings(), checkpoint)
+        study = Study(data, config.model.field, settings, test, config.model.observation)
         return SeriesTask(study), study.settings.precision == "float64"
     usual = "float64" if config.train.optimiser in FULL_BATCH else "float32"
     wide = (config.precision or usual) == "float64"

@@ -13,9 +13,12 @@ from neuralode.settings.importing import is_path, split_path
 from neuralode.settings.validation import SettingsError, validate
 
 MAX_CONFIG_BYTES = 1_000_000
-_LISTS = ("methods", "observe", "id", "covariates", "inputs", "states", "select", "positive")
+_LISTS = (
+    *("methods", "observe", "id", "covariates", "inputs", "doses", "quantities", "ignore"),
+    *("select", "states", "positive", "per_series", "neural_into", "neural_sees"),
+)
 _FILE_KEYS = ("data.path", "data.test.path")
-_CODE_KEYS = ("task", "model.field")
+_CODE_KEYS = ("task", "model.field", "model.observation")
 
 
 def bundled_configs() -> dict[str, Path]:

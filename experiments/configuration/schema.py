@@ -50,6 +50,7 @@ class Data(Table, HoldoutSettings):
 
 class Model(ModelSettings):
     field: str | None = None
+    observation: str | None = None
 
 
 class Solver(Tolerances):

@@ -15,8 +15,8 @@ from neuralode.auditing.leaves import named_leaves, norm
 from neuralode.settings.training import FULL_BATCH, LoopSettings
 from neuralode.training.checkpoint import Position
 from neuralode.training.compiling import jit_for_one_use
-from neuralode.training.objective import Objective
-from neuralode.training.step import TrainingStep, step_key
+from neuralode.training.loop import GradientSource
+from neuralode.training.objective import Objective, step_key
 
 # Full-batch optimisers reach the minimum, where the true gradient vanishes and any error is huge
 # beside it. Their audits end once the gradient is this small.
@@ -35,11 +35,11 @@ class Auditor:
         else:
             self.steps = set(np.linspace(0, settings.steps - 1, count).astype(int).tolist())
 
-    def __call__(self, take_step: TrainingStep, position: Position) -> dict[str, Any] | None:
+    def __call__(self, source: GradientSource, position: Position) -> dict[str, Any] | None:
         if position.step not in self.steps:
             return None
-        gradient = take_step.gradient(position, self.batch)
-        params = take_step.whole(jax.device_get(position.state.params))
+        gradient = source.gradient(position, self.batch)
+        params = eqx.combine(jax.device_get(position.state.params), self.objective.params)
         counters = position.key, np.int32(position.step)
         try:
             reference = reference_gradient(self._loss, params, self.batch, *counters)

@@ -40,7 +40,7 @@ def run(config: Config, out_dir: str | Path) -> dict[str, Any]:
     Under `jax.distributed` every process calls this, and only process 0 writes and gets results.
     """
     folder = choose_folder(Path(out_dir), "", partial(run_conflict, config))
-    task, wide = make_task(config)
+    task, wide = make_task(config, folder / method_label(config.methods[0]) / CHECKPOINT_FILE)
     settings, tolerances = task.settings(config)
     backward_only = {"backsolve", "reversible"}.intersection(config.methods)
     if settings.optimiser == "least_squares" and backward_only:

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from neuralode.data import Dataset
+from neuralode.fitting.defaults import as_begun
+from neuralode.fitting.objective import pose
 from neuralode.fitting.result import Fit
 from neuralode.fitting.study import Study
 from neuralode.settings.fitting import FitSettings
@@ -19,6 +21,7 @@ def fit(
     data: Dataset,
     field: Any = None,
     *,
+    observation: Any = None,
     test: Dataset | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     progress: bool = True,
@@ -34,29 +37,32 @@ def fit(
         field: your own field in the units of the data: a function, an Equinox module, or an
             import path. It is called as `field(t, y)`, or as `field(t, y, p)`, where `p` holds
             `params`, `constants`, covariates and inputs by name. `neural=True` adds a network.
+        observation: `g(t, y, p)`, which gives the measured columns in their order.
         test: other series to score on, in place of a `holdout`.
         checkpoint: a file to keep the run in. The same call resumes from it.
         progress: whether to show a progress bar.
         **settings: those of `FitSettings`, described in docs/fitting.md. The usual ones are
-            `params`, `states`, `hidden`, `initial`, `holdout`, `steps` and `learning_rate`.
+            `params`, `states`, `initial`, `bounds`, `holdout`, `steps` and `learning_rate`.
 
     Raises:
         SettingsError: a setting is unknown, invalid or does not suit the data.
         TrainingError: a solve failed or the loss stopped being finite.
     """
-    study = Study(data, field, validate(FitSettings, settings), test)
-    chosen = study.settings
     path = None if checkpoint is None else Path(checkpoint).expanduser()
+    path = path / CHECKPOINT_FILE if path and path.is_dir() else path
+    study = Study(data, field, as_begun(validate(FitSettings, settings), path), test, observation)
+    chosen = study.settings
     with study.precision():
+        objective = pose(study)
         trained = train(
-            study.objective(),
+            objective,
             chosen,
             solve_options(chosen, chosen.solver, chosen.gradient),
             seed=chosen.seed,
-            checkpoint=path / CHECKPOINT_FILE if path and path.is_dir() else path,
+            checkpoint=path,
             label="fit" if progress else None,
         )
-    result = Fit(study, trained.params, trained.history.loss)
+    result = Fit(study, trained.params, trained.history.loss, objective)
     if trained.failure:
         raise TrainingError(f"training failed {trained.failure}", result)
     if chosen.optimiser in FULL_BATCH and chosen.steps and not trained.converged:

@@ -10,41 +10,51 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from neuralode.data import Dataset
-from neuralode.fitting import simulation, split
+from neuralode.fitting import new_series, preparing, simulation
+from neuralode.fitting.model.states import first_measurements
+from neuralode.fitting.simulation import Subjects
 from neuralode.fitting.study import Study
 from neuralode.settings.validation import SettingsError, find_name
 from neuralode.training.compiling import fresh
+from neuralode.training.objective import take
 
 
 class Predictor:
-    def __init__(self, study: Study, params: PyTree) -> None:
+    """`typical` is what a new series gets of `individuals`; by default the fitted ones' mean."""
+
+    def __init__(self, study: Study, params: PyTree, typical: PyTree = None) -> None:
         self.study = study
         self.params = params
         self.data = study.data
         self.settings = study.settings
         self.states = study.model.states.names
-        self._offsets = study.start_unit * params["offsets"]
+        offsets = study.start_unit * params["offsets"] * study.model.states.freedom(study.fitted)
+        starts = study.guesses[:, study.model.states.learned] + offsets
+        self.individuals = {"offsets": offsets, "starts": starts, "own": params["own"]}
+        mean = jax.tree.map(lambda x: np.asarray(x.mean(axis=0)), self.individuals)
+        self.typical = typical or mean
 
     @property
     def initial_states(self) -> np.ndarray:
         """(series, states): where each series starts."""
-        return self.study.model.scaling.state.undo(self._starts)
+        return self.study.model.scaling.state.undo(self.subjects.z0)
 
     @property
     def field(self) -> Callable[..., Array]:
         """`field(t, y, measured=None)` for `solve`; `measured` names inputs and covariates."""
-        model = self.study.model
+        weights = self.study.weights(self.params, self.typical["own"])
+        return self._in_data_units(
+            lambda *point: self.study.model.rate(jax.tree.map(fresh, weights))(*point)
+        )
 
-        def field(t: Any, y: Any, measured: Mapping[str, Any] | None = None) -> Array:
-            inputs, covariates = (
-                jnp.array([(measured or {})[name] for name in names])
-                for names in (model.input_names, model.covariate_names)
-            )
-            z = model.scaling.state.apply(jnp.asarray(y))
-            rate = model.rate(jax.tree.map(fresh, self.params))(t, z, inputs, covariates)
-            return rate * fresh(model.scaling.state.unit)
-
-        return field
+    @property
+    def learned_term(self) -> Callable[..., Array]:
+        """What the network adds to each state's rate. It is called as `field` is."""
+        if (network := self.params["network"]) is None:
+            raise SettingsError("this model has no network; fit it with neural=True")
+        return self._in_data_units(
+            lambda *point: self.study.model.learned_term(jax.tree.map(fresh, network), *point)
+        )
 
     def predict(
         self,
@@ -53,6 +63,9 @@ class Predictor:
         series: Any = None,
         data: Dataset | None = None,
         initial: Mapping[str, float] | None = None,
+        covariates: Mapping[str, Any] | None = None,
+        doses: Any = None,
+        inputs: Mapping[str, Any] | None = None,
         hidden: bool = False,
     ) -> np.ndarray:
         """Runs the model freely from the start of each series.
@@ -60,49 +73,95 @@ class Predictor:
         Args:
             ts: numbers or dates, in any order; (n,), or (series, n). By default the data's own.
             series: the id of one series. By default, all.
-            data: other series, whose first measurements, covariates and inputs are used.
+            data: other series, whose first measurements, covariates, doses and inputs are used.
             initial: starting values by state name, in place of the fitted ones.
-            hidden: give every state, in the order of `states`, and not only the measured columns.
+            covariates, doses, inputs: those of a new series or, with `series`, in place of its own.
+                Doses are `{time: amount}`, and an input is a number or `{time: value}`.
+            hidden: give every state, in the order of `states`, and not the measured columns.
 
         Returns:
             (series, n, columns), or (n, columns) if there is only one series.
         """
-        data, z0 = self._series(data, series)
+        subjects, changes = self.subjects_of(data, series), (covariates, doses, inputs)
+        if any(change is not None for change in changes):
+            if ts is None or (data is not None and series is None):
+                raise SettingsError("covariates, doses and inputs need ts, and describe one series")
+            like = None if series is None else subjects.data
+            made = self._ready(new_series.design(self.study, like, *changes))
+            subjects = self._changed(subjects, made) if like else self._new(made)
+        z0, scale = subjects.z0.copy(), self.study.model.scaling.state
         for name, value in (initial or {}).items():
-            state, scale = find_name(name, self.states, "a state"), self.study.model.scaling.state
+            state = find_name(name, self.states, "a state")
             z0[:, state] = (value - scale.shift[state]) / scale.unit[state]
-        times = data.ts if ts is None else np.atleast_1d(split.as_times(data, ts))
-        if times.shape[:-1] not in ((), (len(data),)):
-            raise SettingsError(f"ts has shape {times.shape}; give (n,) or ({len(data)}, n)")
-        ys = simulation.at_times(self.study, self.params, data, z0, times)
-        ys = ys if hidden else ys[..., self.study.model.states.observed]
-        return ys[0] if len(data) == 1 else ys
+        if ts is None:
+            times = subjects.data.ts[:, int(self.settings.start is not None) :]
+        else:
+            times = np.atleast_1d(preparing.as_times(self.data, ts))
+        if times.shape[:-1] not in ((), (len(z0),)):
+            raise SettingsError(f"ts has shape {times.shape}; give (n,) or ({len(z0)}, n)")
+        course = simulation.at_times(self.study, self.params, subjects._replace(z0=z0), times)
+        ys = course.states if hidden else course.columns
+        return ys[0] if len(z0) == 1 else ys
 
     @cached_property
-    def _starts(self) -> np.ndarray:
-        study = self.study
-        fitted = study.guesses.copy()
-        fitted[:, study.model.states.learned] += self._offsets
-        starts = self._new_starts(self.data)
-        starts[study.fitted_lengths > 0] = fitted
-        return starts
+    def fitted_subjects(self) -> Subjects:
+        study, own = self.study, self.params["own"]
+        named = study.weights(self.params, own).named
+        z0 = study.model.start(study.guesses, self.individuals["offsets"], named)
+        return Subjects(study.fitted, np.asarray(z0), own)
 
-    def _new_starts(self, data: Dataset) -> np.ndarray:
-        states, starts = self.study.model.states, self.study.scaled_guess(data)
-        starts[:, states.learned] += states.offset_for_new_series(self._offsets)
-        return starts
+    @cached_property
+    def subjects(self) -> Subjects:
+        """Every series of the data, fitted or held out."""
+        data, is_fitted = self._ready(self.study.filled), self.study.fitted_lengths > 0
+        groups = [self.fitted_subjects]
+        if not is_fitted.all():
+            groups.append(self._new(data[np.flatnonzero(~is_fitted)]))
+        joined = jax.tree.map(lambda *x: np.concatenate(x), *(group[1:] for group in groups))
+        return Subjects(data, *take(joined, np.argsort(np.argsort(~is_fitted, kind="stable"))))
 
-    def _series(self, data: Dataset | None, series: Any = None) -> tuple[Dataset, np.ndarray]:
+    def subjects_of(self, data: Dataset | None, series: Any = None) -> Subjects:
         if data is None or data is self.data:
-            data, starts = self.data, self._starts.copy()
+            subjects = self.subjects
         else:
-            data = split.aligned(data, self.data)
-            starts = self._new_starts(data)
+            subjects = self._new(self._ready(preparing.aligned(data, self.data)))
         if series is None:
-            return data, starts
-        position = find_name(str(series), map(str, data.ids), "the id of a series")
-        return data[position], starts[[position]]
+            return subjects
+        ids = map(str, subjects.data.ids)
+        return subjects.at([find_name(str(series), ids, "the id of a series")])
 
-    def _at_rows(self, data: Dataset, z0: np.ndarray) -> np.ndarray:
-        states = simulation.at_rows(self.study, self.params, data, z0)
-        return states[:, self.study.model.states.observed]
+    def _ready(self, data: Dataset) -> Dataset:
+        data = preparing.with_inputs_filled(data, self.settings.interpolation)
+        return preparing.with_doses_last(preparing.starting_at(data, self.settings.start))
+
+    def _new(self, data: Dataset) -> Subjects:
+        study, states = self.study, self.study.model.states
+        typical = jax.tree.map(lambda x: np.stack([x] * len(data)), self.typical)
+        guess, offsets = study.scaled_guess(data), typical["offsets"]
+        if len(states.observed):  # a measured state starts from the series' own measurement
+            measured = np.zeros(guess.shape, bool)
+            measured[:, states.observed] = ~np.isnan(first_measurements(data)[1])
+            usual = typical["starts"] - guess[:, states.learned]
+            own_start = np.where(measured[:, states.learned], 0, usual)
+            offsets = np.where(np.isin(states.learned, states.from_data), own_start, offsets)
+        z0 = study.model.start(guess, offsets, study.weights(self.params, typical["own"]).named)
+        subjects = Subjects(data, np.asarray(z0), typical["own"])
+        return new_series.through_first_measurements(study, self.params, subjects)
+
+    def _changed(self, subject: Subjects, data: Dataset) -> Subjects:
+        """The same individual under another design; a start that is a covariate follows it."""
+        given = np.isin(np.arange(len(self.states)), list(self.study.model.states.given))
+        change = self.study.scaled_guess(data) - self.study.scaled_guess(subject.data)
+        return Subjects(data, subject.z0 + given * change, subject.own)
+
+    def _in_data_units(self, rate: Callable[..., Array]) -> Callable[..., Array]:
+        scale, data = self.study.model.scaling.state, self.data
+
+        def field(t: Any, y: Any, measured: Mapping[str, Any] | None = None) -> Array:
+            inputs, covariates = (
+                jnp.array([(measured or {})[name] for name in names])
+                for names in (data.input_names, data.covariate_names)
+            )
+            return rate(t, scale.apply(jnp.asarray(y)), inputs, covariates) * fresh(scale.unit)
+
+        return field

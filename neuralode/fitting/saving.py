@@ -28,11 +28,13 @@ from neuralode.storage.files import MODEL_FILE
 
 
 def save_fit(path: Path, study: Study, params: PyTree, losses: np.ndarray) -> None:
-    mechanism = study.model.mechanism
+    mechanism, observation = study.model.field, study.model.observation
     header: dict[str, Any] = {
         "settings": json.loads(study.settings.model_dump_json(fallback=repr)),
         "own_field": mechanism is not None or study.own_network is not None,
         "field": mechanism and mechanism.path,
+        "own_observation": observation is not None,
+        "observation": observation and observation.path,
     }
     arrays = {"losses": losses, **pack("params", params), **pack("scaling", study.model.scaling)}
     arrays["field_sample"] = study.field_sample(params)
@@ -62,18 +64,10 @@ def restore_params(arrays: Arrays, like: PyTree) -> PyTree:
 
 
 def restore_fit(
-    header: dict[str, Any], arrays: Arrays, like: Any
+    header: dict[str, Any], arrays: Arrays, like: Any, observation: Any
 ) -> tuple[Study, PyTree, np.ndarray]:
-    field = like
-    if like is None and header["field"]:
-        with contextlib.suppress(SettingsError):
-            import_named(header["field"])
-            field = header["field"]
-    if header["own_field"] and field is None:
-        raise StorageError(
-            f"cannot import this model's field ({header['field'] or 'it has no import path'}); "
-            "pass it as load(path, like=field)"
-        )
+    field = _function(header, "field", like, "like")
+    observation = _function(header, "observation", observation, "observation")
     settings = validate(FitSettings, header["settings"])
     if not isinstance(field, str | type):
         settings = settings.model_copy(update={"arguments": {}})
@@ -85,16 +79,33 @@ def restore_fit(
     data, test = _dataset("data", header, arrays), None
     if "test" in header:
         test = _dataset("test", header, arrays)
-    study = Study(data, field, settings, test, scaling)
+    study = Study(data, field, settings, test, observation, scaling)
     with study.precision():
-        params = unpack("params", arrays, study.first_params())
+        first = study.first_params()
+    # Until 0.2.0, a start that was not asked to be learned never was.
+    late = max(0, first["offsets"].shape[1] - (offsets := arrays["params['offsets']"]).shape[1])
+    offsets = np.pad(offsets, [(0, 0), (0, late)])
+    params = unpack("params", {**arrays, "params['offsets']": offsets}, first)
     then, now = arrays["field_sample"], study.field_sample(params)
     if then.shape != now.shape or not np.allclose(now, then, 1e-3, 0, equal_nan=True):
         raise StorageError(
-            "the field is not the one that this model was fitted with; restore its code, or pass "
-            "the original as load(path, like=field)"
+            "the field or observation is not the one that this model was fitted with; restore its "
+            "code, or pass the original as load(path, like=field)"
         )
     return study, params, arrays["losses"]
+
+
+def _function(header: dict[str, Any], role: str, given: Any, keyword: str) -> Any:
+    if given is None and header.get(role):
+        with contextlib.suppress(SettingsError):
+            import_named(header[role])
+            given = header[role]
+    if header.get(f"own_{role}") and given is None:
+        raise StorageError(
+            f"cannot import this model's {role} ({header[role] or 'it has no import path'}); "
+            f"pass it as load(path, {keyword}={role})"
+        )
+    return given
 
 
 def _dataset(name: str, header: dict[str, Any], arrays: Arrays) -> Dataset:

@@ -1,7 +1,7 @@
 """Runs a model over many series, in chunks of similar length."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -10,9 +10,7 @@ from jaxtyping import Array, PyTree
 from neuralode.core.failures import failure_reason
 from neuralode.core.solution import SolveError
 from neuralode.data import Dataset
-from neuralode.fitting import split
-from neuralode.fitting.model.ode import Drive, Model
-from neuralode.fitting.model.scaling import Values
+from neuralode.fitting.model.ode import Drive, Model, Weights
 from neuralode.fitting.study import Study
 from neuralode.fitting.windows import beginnings, padded_widths
 from neuralode.settings.training import solve_options
@@ -21,25 +19,46 @@ from neuralode.training.compiling import jit_for_one_use
 from neuralode.training.objective import take
 
 ROWS_A_CHUNK = 100_000
+# Small jobs are padded to one shape, so that scores, plots and predictions share a compilation.
+FEW_SERIES, USUAL_SERIES, USUAL_TIMES = 256, 32, 300
 
 
-def at_rows(study: Study, params: PyTree, data: Dataset, z0: np.ndarray) -> np.ndarray:
-    """(rows, states): the state at every row of `data`, each series starting from `z0`."""
-    data = split.starting_at(data, study.settings.start)
-    states = np.empty((len(data.row_ts), z0.shape[1]))
-    for series, width in _chunks(data, 0):
+class Subjects(NamedTuple):
+    """Series to run, each from its first row, with its scaled start and its own parameters."""
+
+    data: Dataset
+    z0: np.ndarray
+    own: dict[str, np.ndarray]
+
+    def at(self, positions: np.ndarray | list[int]) -> "Subjects":
+        return Subjects(self.data[positions], *take((self.z0, self.own), np.array(positions)))
+
+
+class Course(NamedTuple):
+    """In the units of the data."""
+
+    states: np.ndarray
+    columns: np.ndarray
+
+
+def at_rows(study: Study, params: PyTree, subjects: Subjects) -> Course:
+    """(rows, ...): the model at every row of the data."""
+    data, sizes = subjects.data, (subjects.z0.shape[1], len(study.data.names))
+    course = Course(*(np.empty((len(data.row_ts), size)) for size in sizes))
+    for series, width, outputs in _chunks(study, data, 0):
         windows = take(beginnings(data), series)
-        drive = windows.drive(data, width)
-        states[windows.rows(width)] = _solve(study, params, z0[series], drive.ts, drive)
-    return states if study.settings.start is None else np.delete(states, data.starts, axis=0)
+        rows, drive = windows.rows(outputs), windows.drive(data, width)
+        solved = _solve(study, params, subjects, series, windows.drive(data, outputs).ts, drive)
+        course.states[rows], course.columns[rows] = solved
+    return course
 
 
 def at_times(
-    study: Study, params: PyTree, data: Dataset, z0: np.ndarray, ts: np.ndarray
-) -> np.ndarray:
-    """(series, n, states) at `ts`, which is (n,) or (series, n), in any order."""
-    data = split.starting_at(data, study.settings.start)
-    ts = np.broadcast_to(ts, (len(data), ts.shape[-1]))
+    study: Study, params: PyTree, subjects: Subjects, ts: np.ndarray, throw: bool = True
+) -> Course:
+    """(series, n, ...) at `ts`, which is (n,) or (series, n), in any order."""
+    data, count = subjects.data, ts.shape[-1]
+    ts = np.broadcast_to(ts, (len(data), count))
     elapsed = ts - data.row_ts[data.starts, None]
     if not (valid := np.isfinite(elapsed) & (elapsed >= 0)).all():
         series, position = np.argwhere(~valid)[0]
@@ -49,37 +68,67 @@ def at_times(
         )
     order = np.argsort(elapsed, axis=1)
     ordered = np.pad(np.take_along_axis(elapsed, order, axis=1), [(0, 0), (1, 0)])
-    states = np.empty((*ts.shape, z0.shape[1]))
-    for series, width in _chunks(data, ts.shape[1]):
+    sizes = subjects.z0.shape[1], len(study.data.names)
+    course = Course(*(np.empty((*ts.shape, size)) for size in sizes))
+    for series, width, outputs in _chunks(study, data, count + 1):
         drive = take(beginnings(data), series).drive(data, width)
-        solved = _solve(study, params, z0[series], ordered[series], drive)
-        states[series[:, None], order[series]] = solved[:, 1:]
-    return states
+        times = ordered[series][:, np.minimum(np.arange(outputs), count)]
+        for whole, part in zip(
+            course, _solve(study, params, subjects, series, times, drive, throw)
+        ):
+            whole[series[:, None], order[series]] = part[:, 1 : count + 1]
+    return course
 
 
-def _chunks(data: Dataset, outputs: int) -> Iterator[tuple[np.ndarray, int]]:
-    widths = padded_widths(data.lengths)
+def _chunks(study: Study, data: Dataset, outputs: int) -> Iterator[tuple[np.ndarray, int, int]]:
+    """Series, the rows to pad each to, and how many times to save. No `outputs` means each row."""
+    widths, longest = padded_widths(data.lengths), int(study.data.lengths.max()) + 1
+    small = len(data) <= FEW_SERIES and max(widths.max(), longest, outputs) <= USUAL_TIMES + 1
+    widths = np.full_like(widths, max(widths.max(), longest)) if small else widths
     for width in np.unique(widths).tolist():
         group = np.flatnonzero(widths == width)
         count = -(-len(group) * (width + outputs) // ROWS_A_CHUNK)
-        size = -(-len(group) // count)
+        size = min(len(study.data), USUAL_SERIES) if small else -(-len(group) // count)
         # Repeating series fills the last chunk, so that all share one compilation.
         for series in np.resize(group, (-(-len(group) // size), size)):
-            yield series, width
+            yield series, width, USUAL_TIMES + 1 if small else outputs or width
 
 
-def _solve(study: Study, params: PyTree, z0: Values, ts: Values, drive: Drive) -> np.ndarray:
+def _solve(
+    study: Study,
+    params: PyTree,
+    subjects: Subjects,
+    series: np.ndarray,
+    ts: np.ndarray,
+    drive: Drive,
+    throw: bool = True,
+) -> Course:
     options = solve_options(study.settings, study.settings.solver, "adjoint")
+    z0, own = take((subjects.z0, subjects.own), series)
+    model, arguments = study.model, (study.weights(params, {}), own, z0, ts, drive)
     with study.precision():
-        try:
-            zs = np.asarray(_solve_batch(study.model, params, z0, ts, drive, options), float)
-        except (RuntimeError, ValueError) as error:  # JAX wraps a callback's error in either
-            raise SolveError(failure_reason(error)) from error
-    return study.model.scaling.state.undo(zs)
+        zs, columns = jax.device_get(_run_all(model, *arguments, options | {"throw": False}))
+        if throw and np.isnan(zs).any():
+            try:
+                jax.block_until_ready(_run_all(model, *arguments, options))
+            except (RuntimeError, ValueError) as error:  # JAX wraps a callback's error in either
+                raise SolveError(failure_reason(error)) from error
+    return Course(
+        model.scaling.state.undo(zs.astype(float)), model.columns.undo(columns.astype(float))
+    )
 
 
 @jit_for_one_use
-def _solve_batch(
-    model: Model, params: PyTree, z0: Values, ts: Values, drive: Drive, options: dict[str, Any]
-) -> Array:
-    return jax.vmap(lambda *series: model.solve(params, *series, **options))(z0, ts, drive)
+def _run_all(
+    model: Model,
+    shared: Weights,
+    own: PyTree,
+    z0: Array,
+    ts: Array,
+    drive: Drive,
+    options: dict[str, Any],
+) -> tuple[Array, Array]:
+    def run(own: PyTree, *series: Any) -> tuple[Array, Array]:
+        return model.run(shared._replace(named=shared.named | own), *series, **options)
+
+    return jax.vmap(run)(own, z0, ts, drive)

@@ -1,50 +1,43 @@
-"""Time series and a model, posed as an objective for the optimisation loop."""
+"""Time series and a model, with every choice made."""
 
-import functools
-from typing import Any, NamedTuple
+import contextlib
+from collections.abc import Mapping
+from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
 from neuralode.data import Dataset
-from neuralode.fitting import split
-from neuralode.fitting.defaults import settle
-from neuralode.fitting.model.mechanism import Mechanism
-from neuralode.fitting.model.ode import Drive, Model, choose_scaling
-from neuralode.fitting.model.scaling import Scaling
+from neuralode.fitting import preparing, split
+from neuralode.fitting.defaults import hidden_states_are_free, settle
+from neuralode.fitting.model.mechanism import UserFunction
+from neuralode.fitting.model.network import Wiring
+from neuralode.fitting.model.noise import ErrorModel
+from neuralode.fitting.model.ode import Model, Weights, choose_scaling
+from neuralode.fitting.model.parameters import Parameters
+from neuralode.fitting.model.scaling import (
+    Scale,
+    Scaling,
+    Values,
+    column_scale,
+    pace,
+    standard_scale,
+)
 from neuralode.fitting.model.states import States
-from neuralode.fitting.windows import Windows, beginnings, padded_widths, segments
+from neuralode.fitting.windows import segments
 from neuralode.models.mlp import MLPField
 from neuralode.settings.fitting import FitSettings
 from neuralode.settings.validation import SettingsError
-from neuralode.storage.archive import digest
-from neuralode.training.compiling import fresh
-from neuralode.training.objective import Batches, Objective, Stage, minibatches, take
-
-HORIZON_STAGES = 10
-FULL_RATE_SEGMENTS = 4
-MAX_SEGMENTS_A_SERIES = 16  # in a batch
-
-
-class Example(NamedTuple):
-    """One window. In multiple shooting it may begin or end at a join, and -1 says it does not."""
-
-    drive: Drive
-    series: Any
-    guess: Any  # the scaled start of its series, before the learned offset
-    targets: Any
-    weights: Any
-    joins: Any  # None outside multiple shooting
 
 
 class Study:
-    """Holds the data, its split, the model and the settings with every choice made.
+    """Holds the data, its split, the model and the settings.
 
-    The parameters are a dict: the `network`, the `mechanism`, each fitted series' `offsets` from
-    the guess of its start, and the states at the `joins` between segments.
+    The parameters are a dict: the `network`; the `mechanism`, with the field's `module` and the
+    `named` parameters; each fitted series' `own` named ones, and its `offsets` from the guess of
+    its start; the states at the `joins` between segments; and the `noise` levels.
     """
 
     def __init__(
@@ -53,165 +46,123 @@ class Study:
         field: Any,
         settings: FitSettings,
         test: Dataset | None = None,
+        observation: Any = None,
         scaling: Scaling | None = None,
     ) -> None:
         _check_data(data, test, settings)
-        self.data, self.test = data, test and split.aligned(test, data)
+        self.data, self.test = data, test and preparing.aligned(test, data)
+        self.filled = preparing.with_inputs_filled(data, settings.interpolation)
         self.fitted_lengths = split.fitted_lengths(data, settings, settings.seed)
-        self.fitted = split.starting_at(split.truncated(data, self.fitted_lengths), settings.start)
-        _check_measurements(self.fitted)
-        self.means = np.nanmean(self.fitted.row_ys, axis=0)
+        fitted = split.truncated(self.filled, self.fitted_lengths)
+        self.fitted = fitted = preparing.with_doses_last(
+            preparing.starting_at(fitted, settings.start)
+        )
+        _check_measurements(fitted)
+        self.means = column_scale(fitted).shift
 
         self.own_network = field if isinstance(field, MLPField) else None
         bare = field is None or self.own_network is not None
-        if bare and (settings.neural is False or settings.params or settings.constants):
-            raise SettingsError("params, constants and neural=False need a field of your own")
+        wired = settings.neural_into is not None or settings.neural_sees is not None
+        if wired and (self.own_network is not None or settings.neural is False):
+            raise SettingsError("neural_into and neural_sees are for the built-in network")
         hidden = settings.hidden
         if hidden is None:  # one state alone can only rise or only fall
             hidden = int(field is None and len(settings.states or data.names) == 1)
-        neural = bare or bool(settings.neural)
+        known = None if bare else UserFunction(field, "field", settings.arguments, settings.seed)
+        seen = None if observation is None else UserFunction(observation, "observation")
+        _check_names(data, settings, known, seen)
+        neural = bare or wired or bool(settings.neural)
         settings = settings.model_copy(update={"neural": neural, "hidden": hidden})
-        mechanism = None if bare else Mechanism(field, settings, settings.seed)
-        field_size = sum(map(np.size, jax.tree.leaves(mechanism and mechanism.first_params())))
-        states = States.describe(data, settings)
-        self.settings = settle(settings, self.fitted, states, field_size)
-        scaling = scaling or choose_scaling(self.fitted, states, settings, bare)
+
+        parameters, self.errors = Parameters(settings), ErrorModel.describe(fitted, settings)
+        self._module = known and eqx.filter(known.function, eqx.is_inexact_array)
+        own = sum(parameters.guesses[name].size for name in parameters.per_series)
+        shared = sum(map(np.size, jax.tree.leaves((self._module, parameters.guesses)))) - own
+        states = States.describe(fitted, settings, direct=seen is None)
+        self.settings = settle(settings, fitted, states, shared, own, self.errors is not None)
+        scaling = scaling or choose_scaling(fitted, states, settings, bare)
+        columns = Scale(*(values[states.observed] for values in scaling.state))
+        if seen:
+            columns = Scale(np.zeros(len(data.names)), column_scale(fitted).unit)
+        wiring = Wiring.describe(data, states.names, settings)
+        measured = data.input_names + data.covariate_names
         self.model = Model(
-            states, scaling, mechanism, settings, data.input_names, data.covariate_names
+            states, scaling, columns, parameters, known, seen, wiring, settings, measured
         )
-        self.guesses = self.scaled_guess(self.fitted)
-        self._segments = segments(self.fitted, self.settings.segment or int(data.lengths.max()))
-        self._continues = self._segments.first > self.fitted.starts[self._segments.series]
+        self.guesses = self.scaled_guess(fitted)
+        self.segments = segments(fitted, self.settings.segment or int(fitted.lengths.max()))
+        self.continues = self.segments.first > fitted.starts[self.segments.series]
         # A start touches one window among many. L-BFGS has no scale for each parameter, so starts
         # are stored in units that curve the loss as much as a shared parameter does.
-        many = len(self._segments.series) if self.settings.optimiser == "lbfgs" else 1
+        many = len(self.segments.series) if self.settings.optimiser == "lbfgs" else 1
         self.start_unit = many**0.5
 
-    def precision(self) -> Any:
-        """The context in which this problem is trained and evaluated."""
+    def precision(self) -> contextlib.AbstractContextManager:
+        """The context in which this study is trained and evaluated."""
         return jax.enable_x64(self.settings.precision == "float64")
 
     def scaled_guess(self, data: Dataset) -> np.ndarray:
         return self.model.scaling.state.apply(self.model.states.first_guess(data, self.means))
 
     def first_params(self) -> PyTree:
-        model, network = self.model, self.own_network
+        model, network, parameters = self.model, self.own_network, self.model.parameters
         if network is None and self.settings.neural:
-            network = model.new_network(self.settings.seed)
+            network = model.wiring.new_network(self.settings, self.settings.seed)  # type: ignore[assignment]
+        zeros = {name: np.zeros_like(guess) for name, guess in parameters.guesses.items()}
+        own = {
+            name: np.stack([zeros.pop(name)] * len(self.fitted)) for name in parameters.per_series
+        }
+        states = self._guess_states()
         params = {
             "network": network,
-            "mechanism": model.mechanism and model.mechanism.first_params(),
-            "offsets": np.zeros((len(self.fitted), len(model.states.learned))),
-            "joins": self._guess_joins() / self.start_unit,
+            "mechanism": {"module": self._module, "named": zeros},
+            "own": own,
+            "offsets": (states[self.fitted.starts] - self.guesses)[:, model.states.learned]
+            * ~np.isin(model.states.learned, model.states.observed)
+            / self.start_unit,
+            "joins": states[self.segments.first[self.continues]] / self.start_unit,
+            "noise": self.errors and np.zeros((2, len(self.data.names))),
         }
         dtype = self.settings.precision
         return jax.tree.map(
             lambda x: np.asarray(x, dtype) if eqx.is_inexact_array(x) else x, params
         )
 
-    def objective(self) -> Objective:
-        data, params = self.fitted, self.first_params()
-        identity = {
-            "settings": self.settings.model_dump(mode="json", exclude={"arguments"}),
-            "data": digest(
-                (data.row_ts, data.row_ys, data.row_inputs, data.covariates, data.lengths)
-            ),
-            "field": " ".join(f"{rate:.4g}" for rate in self.field_sample(params)),
-            "network": digest(self.own_network),
-        }
-        return Objective(params, self._residuals, self._stages(), True, identity)
+    def weights(self, params: PyTree, own: Mapping[str, Values]) -> Weights:
+        """The equations of a series that has these parameters of its `own`."""
+        mechanism = params["mechanism"]
+        return Weights(params["network"], mechanism["module"], mechanism["named"] | dict(own))
 
     def field_sample(self, params: PyTree) -> np.ndarray:
-        """The user's field at an arbitrary point, by which an edit to its code is noticed."""
+        """The user's functions at an arbitrary point, by which an edit to their code is noticed."""
         model, aside = self.model, 0.37
-        if model.mechanism is None:
+        if not (model.field or model.observation):
             return np.zeros(0)
-        scaling, t = model.scaling, self.fitted.row_ts[0] + aside
-        y = scaling.state.undo(
-            self.guesses[0] + aside * np.sqrt(1 + np.arange(self.guesses.shape[1]))
-        )
-        measured = model.measured(scaling.inputs.undo(aside), scaling.covariates.undo(aside))
+        z = self.guesses[0] + aside * np.sqrt(1 + np.arange(self.guesses.shape[1]))
+        weights = self.weights(params, {name: own[0] for name, own in params["own"].items()})
         with self.precision():
-            return model.mechanism.sample(params["mechanism"], t, y, measured, model.states.names)
+            return model.sample(weights, self.fitted.row_ts[0] + aside, z, self.data.names, aside)
 
-    def _residuals(self, params: PyTree, example: Example, key: Array, **options: Any) -> Array:
-        learned, observed = fresh(self.model.states.learned), fresh(self.model.states.observed)
-        z0 = example.guess.at[learned].add(self.start_unit * params["offsets"][example.series])
-        if example.joins is not None:
-            begin, end = self.start_unit * params["joins"][example.joins]
-            z0 = jnp.where(example.joins[0] < 0, z0, begin)
-        zs = self.model.solve(params, z0, example.drive.ts, example.drive, **options)
-        parts = [example.weights * (zs[:, observed] - example.targets)]
-        if example.joins is not None:
-            gap = jnp.where(example.joins[1] < 0, 0.0, zs[-1] - end)
-            parts.append(gap / np.sqrt(gap.size))
-        if penalty := self.settings.weight_penalty:
-            weights = jax.tree.leaves(eqx.filter(params["network"], eqx.is_inexact_array))
-            parts += [penalty**0.5 * leaf for leaf in weights]
-        return jnp.concatenate([part.ravel() for part in parts])
-
-    def _stages(self) -> list[Stage]:
-        """Multiple shooting, then a growing horizon, then the whole series; each if wanted."""
-        settings, stages, left = self.settings, [], 1.0
-        if settings.segment and settings.shooting_share:
-            begin = np.where(self._continues, np.cumsum(self._continues) - 1, -1)
-            joins = np.stack([begin, np.roll(begin, -1)], axis=1)
-            stages.append(Stage(self._batches(self._segments, joins), settings.shooting_share))
-            left -= settings.shooting_share
-        if left and settings.grow_horizon:
-            left /= 2
-            for share in np.arange(1, HORIZON_STAGES) / HORIZON_STAGES:
-                stages.append(self._stage_from_start(share, left / (HORIZON_STAGES - 1)))
-        if left:
-            stages.append(self._stage_from_start(1.0, left))
-        return stages
-
-    def _stage_from_start(self, horizon: float, share: float) -> Stage:
-        windows, segment = beginnings(self.fitted, horizon), self.settings.segment
-        # The same change to the field moves a longer run further, so the steps shrink with it.
-        rate = min(1.0, FULL_RATE_SEGMENTS * segment / windows.lengths.mean()) if segment else 1.0
-        return Stage(self._batches(windows), share, rate)
-
-    def _batches(self, windows: Windows, joins: np.ndarray | None = None) -> Batches:
-        data, size, observed = self.fitted, self.settings.batch_size, self.model.states.observed
-        shift, unit = (values[observed] for values in self.model.scaling.state)
-        widths = padded_widths(data.lengths if joins is None else windows.lengths)
-        before = np.concatenate([[0], np.cumsum((~np.isnan(data.row_ys)).sum(axis=1))])
-        count = max(1, (before[windows.last + 1] - before[windows.first]).sum())
-        emphasis = unit / np.sqrt(np.mean(unit**2)) if self.settings.loss == "raw" else 1.0
-        weight = emphasis * np.sqrt(len(windows.series) / count)  # makes the loss a mean square
-        if size and joins is not None:  # as many rows a step as a batch of whole series has
-            size *= min(-(-len(windows.series) // len(data)), MAX_SEGMENTS_A_SERIES)
-        positions = minibatches(np.arange(len(windows.series)), size, self.settings.seed)
-
-        def gather(step: int) -> Example:
-            chosen = take(windows, positions(step))
-            width = int(widths[positions(step)].max())
-            targets = (data.row_ys[chosen.rows(width)] - shift) / unit
-            real = ~np.isnan(targets) & (np.arange(width) < chosen.lengths[:, None])[..., None]
-            return Example(
-                chosen.drive(data, width),
-                chosen.series,
-                self.guesses[chosen.series],
-                np.where(real, targets, 0.0),
-                real * weight,
-                None if joins is None else joins[positions(step)],
-            )
-
-        if size and size < len(windows.series):
-            return gather
-        whole = functools.cache(gather)
-        return lambda step: whole(0)
-
-    def _guess_joins(self) -> np.ndarray:
-        """Measured states start from the data; the rest from the start of their series."""
-        data, scale = self.fitted, self.model.scaling.state
-        rows = self._segments.first[self._continues]
-        joins = scale.undo(self.guesses[self._segments.series[self._continues]])
-        for column, state in zip(data.row_ys.T, self.model.states.observed):
+    def _guess_states(self) -> np.ndarray:
+        """(rows, states), scaled. Measured states follow the data; the rest keep their start."""
+        data, scale, states = self.fitted, self.model.scaling.state, self.model.states
+        rows, guess = np.arange(len(data.row_ts)), scale.undo(self.guesses[data.row_series])
+        for column, state in zip(np.fmin(data.row_ys, data.row_limits).T, states.observed):
             measured = np.flatnonzero(~np.isnan(column))
-            joins[:, state] = np.interp(rows, measured, column[measured])
-        return scale.apply(joins)
+            guess[:, state] = np.interp(rows, measured, column[measured])
+        guess = scale.apply(guess)
+        free = self.settings.segment and hidden_states_are_free(self.settings, data)
+        if free and len(states.observed):
+            # A column and its changes over some lags tell the state (Takens 1981).
+            first = data.starts[data.row_series]
+            last, lag = first + data.lengths[data.row_series] - 1, pace(data)[1]
+            for number in range(hidden := self.settings.hidden or 0):
+                lags, column = divmod(number, len(states.observed))
+                ends = np.clip(rows + np.array([[-lag], [lag]]) * (1 + lags), first, last)
+                change = np.diff(guess[ends, states.observed[column]], axis=0).T
+                change /= np.maximum(np.diff(ends, axis=0).T, 1)
+                guess[:, [number - hidden]] = standard_scale(change).apply(change)
+        return guess
 
 
 def _check_data(data: Dataset, test: Dataset | None, settings: FitSettings) -> None:
@@ -221,15 +172,31 @@ def _check_data(data: Dataset, test: Dataset | None, settings: FitSettings) -> N
                 f"fit needs a Dataset, not {type(given).__name__}; make one with read_csv, "
                 "from_frame or from_arrays"
             )
-        if not len(given):
-            raise SettingsError("the data has no series")
+        if not (len(given) and given.names):
+            raise SettingsError("the data has no series of measurements")
     if test is not None and settings.holdout:
         raise SettingsError("give either test data or a holdout, not both")
 
 
 def _check_measurements(data: Dataset) -> None:
-    for name, column in zip(data.names, data.row_ys.T):
+    for name, column in zip(data.names, np.fmin(data.row_ys, data.row_limits).T):
         if np.isnan(column).all():
             raise SettingsError(f"there is no measurement of {name!r} to fit")
     if (data.row_ts[data.starts] == data.row_ts[data.starts + data.lengths - 1]).all():
         raise SettingsError("there are no dynamics to fit: no series has two different times")
+
+
+def _check_names(
+    data: Dataset, settings: FitSettings, field: UserFunction | None, seen: UserFunction | None
+) -> None:
+    for_functions = {*settings.params, *settings.constants} - set(settings.initial.values())
+    if field is None and (settings.neural is False or (for_functions and seen is None)):
+        raise SettingsError("params, constants and neural=False need a field of your own")
+    if for_functions and not any(f and f.takes_names for f in (field, seen)):
+        raise SettingsError("a field with params or constants must take (t, y, p)")
+    for name in settings.params.keys() & {
+        *settings.constants,
+        *data.input_names,
+        *data.covariate_names,
+    }:
+        raise SettingsError(f"{name!r} is in params, and also a constant or a column")

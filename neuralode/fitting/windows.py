@@ -26,7 +26,8 @@ class Windows(NamedTuple):
     def drive(self, data: Dataset, width: int) -> Drive:
         rows, t0 = self.rows(width), data.row_ts[self.first]
         ts = data.row_ts[rows] - t0[:, None]
-        return Drive(t0, ts, data.row_inputs[rows], data.covariates[self.series])
+        doses = data.row_doses[rows] * (np.arange(width) < self.lengths[:, None])[..., None]
+        return Drive(t0, ts, data.row_inputs[rows], data.covariates[self.series], doses)
 
 
 def beginnings(data: Dataset, share: float = 1.0) -> Windows:

@@ -12,6 +12,6 @@ def first_difference(before: Any, now: Any, key: str = "") -> str | None:
             if found := first_difference(before.get(name), now.get(name), path):
                 return found
         return None
-    if before == now:
+    if before == now or all(value in (None, [], {}) for value in (before, now)):
         return None
     return f"{key} was {json.dumps(before):.60} and is now {json.dumps(now):.60}"

@@ -4,9 +4,10 @@
 """
 
 import datetime
+import math
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from neuralode.settings.training import (
     LoopSettings,
@@ -21,6 +22,16 @@ from neuralode.settings.validation import AnyCase, Integer, Names, Number, Posit
 MAX_WIDTH = 8192
 MAX_DEPTH = 64
 MAX_HIDDEN = 4096
+MAX_STARTS = 10_000
+
+
+def _none_if_endless(limit: object) -> object:
+    """JSON has no infinity."""
+    return None if limit in (math.inf, -math.inf) else limit
+
+
+Limit = Annotated[Number | None, BeforeValidator(_none_if_endless)]
+ErrorModel = Annotated[Literal["additive", "proportional", "combined", "log"], AnyCase]
 
 
 class ModelSettings(Section):
@@ -30,8 +41,14 @@ class ModelSettings(Section):
     positive: bool | Names = False
     constants: dict[str, Number | list[Number]] = Field(default_factory=dict)
     arguments: dict[str, Any] = Field(default_factory=dict)
+    bounds: dict[str, tuple[Limit, Limit]] = Field(default_factory=dict)
+    per_series: Names | None = None
+    dose_into: dict[str, str] | str | None = None
+    errors: ErrorModel | dict[str, ErrorModel] | None = None
 
     neural: bool | None = None
+    neural_into: Names | None = None
+    neural_sees: Names | None = None
     width: Annotated[Integer, Field(ge=1, le=MAX_WIDTH)] = 64
     depth: Annotated[Integer, Field(ge=0, le=MAX_DEPTH)] = 2
     activation: Annotated[
@@ -60,6 +77,7 @@ class TrainSettings(LoopSettings):
     segment: Annotated[Integer, Field(ge=0)] | None = None
     shooting_share: Annotated[Number, Field(gt=0, le=1)] | None = None
     grow_horizon: bool | None = None
+    starts: Annotated[Integer, Field(ge=1, le=MAX_STARTS)] | None = None
     weight_penalty: Annotated[Number, Field(ge=0)] = 0.0
     loss: Annotated[Literal["scaled", "raw"], AnyCase] | None = None
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -35,7 +34,7 @@ def read_archive(path: Path, *kinds: str) -> tuple[dict[str, Any], Arrays]:
             arrays = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
             header = json.loads(arrays.pop("header").tobytes())
             kind, version = header["kind"], header["version"]
-        except (zipfile.BadZipFile, ValueError, KeyError, EOFError, TypeError):
+        except Exception:  # a flipped bit makes zipfile and NumPy raise nearly anything
             raise StorageError(f"{path} is damaged, or is not a neuralode {kinds[0]}") from None
     if kind not in kinds:
         raise StorageError(f"{path} is a {kind}, not a {kinds[0]}")

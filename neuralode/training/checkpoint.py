@@ -28,6 +28,15 @@ class Position(NamedTuple):
     step_limit: int  # the `max_steps` that backprop has needed so far
 
 
+class Round(NamedTuple):
+    """Where a round of least squares ended. `unsolvable` is a point that stopped it."""
+
+    x: list[float]
+    loss: float
+    converged: bool = False
+    unsolvable: list[float] | None = None
+
+
 @dataclass
 class History:
     """What was measured on the way. `loss` and `seconds` have one entry a step."""
@@ -37,6 +46,15 @@ class History:
     probes: dict[int, dict[str, Any]] = field(default_factory=dict)
     compile_seconds: dict[str, float] = field(default_factory=dict)  # by compiled program
     memory_bytes: int = 0
+    skipped: list[int] = field(default_factory=list)  # steps whose gradient was refused
+    rounds: list[Round] = field(default_factory=list)
+    start_losses: list[float] = field(default_factory=list)  # where each start ended
+
+    def note_program(self, name: str, program: jax.stages.Compiled, seconds: float) -> None:
+        self.compile_seconds.setdefault(name, seconds)
+        if sizes := program.memory_analysis():  # not every backend has one
+            passed = sizes.argument_size_in_bytes + sizes.output_size_in_bytes
+            self.memory_bytes = max(self.memory_bytes, sizes.temp_size_in_bytes + passed)
 
 
 def save_checkpoint(path: Path, identity: Any, position: Position, history: History) -> None:
@@ -45,6 +63,9 @@ def save_checkpoint(path: Path, identity: Any, position: Position, history: Hist
         "probes": history.probes,
         "compile_seconds": history.compile_seconds,
         "memory_bytes": history.memory_bytes,
+        "skipped": history.skipped,
+        "rounds": history.rounds,
+        "start_losses": history.start_losses,
     }
     arrays = {
         **pack("position", jax.tree.map(np.asarray, position)),
@@ -54,7 +75,8 @@ def save_checkpoint(path: Path, identity: Any, position: Position, history: Hist
     write_archive(path, "checkpoint", header, arrays)
 
 
-def load_checkpoint(path: Path, identity: Any, like: Position) -> tuple[Position, History]:
+def load_checkpoint(path: Path, identity: Any, like: Position) -> tuple[Position, History, Any]:
+    """Also gives the identity as it was first written."""
     header, arrays = read_archive(path, "checkpoint")
     if difference := first_difference(header["identity"], json.loads(json.dumps(identity))):
         raise StorageError(
@@ -67,5 +89,11 @@ def load_checkpoint(path: Path, identity: Any, like: Position) -> tuple[Position
         {int(step): found for step, found in header["probes"].items()},
         header["compile_seconds"],
         header["memory_bytes"],
+        header.get("skipped", []),
+        [Round(*found) for found in header.get("rounds", [])],
+        header.get("start_losses", []),
     )
-    return unpack("position", arrays, jax.tree.map(np.asarray, like)), history
+    if like.state.memory is None:  # until 0.2.0, least squares kept its state here
+        kept = ("position.state.trial", "position.state.memory")
+        arrays = {name: array for name, array in arrays.items() if not name.startswith(kept)}
+    return unpack("position", arrays, jax.tree.map(np.asarray, like)), history, header["identity"]

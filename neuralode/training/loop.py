@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import equinox as eqx
 import jax
@@ -18,10 +18,12 @@ from neuralode.settings.training import LoopSettings
 from neuralode.settings.validation import SettingsError
 from neuralode.storage.archive import digest
 from neuralode.training.checkpoint import History, Position, load_checkpoint, save_checkpoint
+from neuralode.training.least_squares import LeastSquares
 from neuralode.training.objective import Objective, batch_length
 from neuralode.training.optimisers import (
-    Descent,
+    LBFGS,
     Optimiser,
+    OptimiserState,
     Verdict,
     make_optimiser,
     schedule_factor,
@@ -39,6 +41,11 @@ class TrainingError(RuntimeError):
     def __init__(self, message: str, best: Any) -> None:
         super().__init__(message)
         self.best = best
+
+
+class GradientSource(Protocol):
+    def gradient(self, position: Position, batch: PyTree) -> PyTree:
+        """The gradient that training would get on `batch`, at no further compilation."""
 
 
 class Trained(NamedTuple):
@@ -61,7 +68,7 @@ def train(
     seed: int = 0,
     checkpoint: Path | None = None,
     label: str | None = None,
-    probe: Callable[[TrainingStep, Position], dict[str, Any] | None] | None = None,
+    probe: Callable[[GradientSource, Position], dict[str, Any] | None] | None = None,
     on_save: Callable[[History], None] | None = None,
 ) -> Trained:
     """Minimises `objective`, handing `options` to its loss for `solve`.
@@ -69,9 +76,10 @@ def train(
     Resumes from `checkpoint` if that exists, and keeps it up to date. A `label` turns the progress
     bar on. `probe` is called before each step, and what it returns is kept in `history.probes`.
     """
-    if settings.optimiser == "least_squares" and not objective.residuals:
+    by_scipy = settings.optimiser == "least_squares"
+    if by_scipy and not objective.residuals:
         raise SettingsError("least_squares needs a loss that returns residuals; use lbfgs")
-    optimiser = make_optimiser(settings)
+    optimiser = None if by_scipy else make_optimiser(settings, objective.search.bounds)
     position, history = _first_position(objective, optimiser, settings, seed), History()
     identity = {
         **settings.model_dump(include=set(LoopSettings.model_fields)),
@@ -83,44 +91,53 @@ def train(
     if not is_leader():
         checkpoint = label = None
     if checkpoint and checkpoint.exists():
-        position, history = load_checkpoint(checkpoint, identity, position)
-    position = _with_python_counters(from_leader(position))
-    # As many devices as before, where they exist, because their number changes the rounding.
-    devices = Devices(count_devices(min(position.devices, jax.device_count()), 0, 0))
-    position = position._replace(state=devices.replicate(position.state))
-    take_step = TrainingStep(objective, optimiser, options, devices, history)
+        position, history, identity = load_checkpoint(checkpoint, identity, position)
+    if optimiser:  # least squares runs whole in each process
+        position = from_leader(position)
+    position = _with_python_counters(position)
     budgets = _stage_budgets(objective, settings.steps)
+    failure, restored_steps = None, position.step
+    due = time.monotonic()  # saving after the first step finds an unwritable folder at once
 
-    def save() -> float:
-        """Returns when to save next."""
-        began = time.monotonic()
-        if checkpoint:
+    def keep(reached: Position, save: bool = False) -> None:
+        nonlocal position, due
+        position, began = reached, time.monotonic()
+        if checkpoint and (save or began >= due):
             save_checkpoint(checkpoint, identity, position, history)
             if on_save:
                 on_save(history)
-        return began + max(
-            SECONDS_BETWEEN_CHECKPOINTS, TRAINING_PER_SAVING * (time.monotonic() - began)
-        )
+            spent = time.monotonic() - began
+            due = began + max(SECONDS_BETWEEN_CHECKPOINTS, TRAINING_PER_SAVING * spent)
 
-    failure, restored_steps = None, position.step
-    due = time.monotonic()  # saving after the first step finds an unwritable folder at once
+    def before_step(source: GradientSource, at: Position) -> None:
+        show(sum(budgets[: at.stage]) + at.stage_step if optimiser else at.step, history)
+        if probe and (found := probe(source, at)):
+            history.probes[at.step] = found
+
     with _progress_bar(label, settings.steps) as show:
         try:
-            while position.stage < len(budgets) and failure is None:
-                if position.stage_step >= budgets[position.stage]:
-                    position = _next_stage(position, take_step)
-                    continue
-                if probe and (found := probe(take_step, position)):
-                    history.probes[position.step] = found
-                position, failure = _advance(position, take_step, settings)
-                show(sum(budgets[: position.stage]) + position.stage_step, history)
-                if time.monotonic() >= due:
-                    due = save()
+            if optimiser:
+                # As many devices as before, if they exist, since their number changes the rounding.
+                devices = Devices(count_devices(min(position.devices, jax.device_count()), 0, 0))
+                position = position._replace(state=devices.replicate(position.state))
+                take_step = TrainingStep(objective, optimiser, options, devices, history)
+                while position.stage < len(budgets) and failure is None:
+                    if position.stage_step >= budgets[position.stage]:
+                        position = _next_stage(position, take_step)
+                        continue
+                    before_step(take_step, position)
+                    position, failure = _advance(position, take_step, settings)
+                    keep(position)
+                options = take_step.options(position)
+            elif position.stage < len(budgets):
+                position, failure = LeastSquares(
+                    objective, options, position, history, budgets, before_step, keep
+                ).run()
         except KeyboardInterrupt:
             del history.loss[position.step :], history.seconds[position.step :]
-            save()
+            keep(position, save=True)
             raise
-        save()
+        keep(position, save=True)
         if failure is None:
             show(settings.steps, history)
 
@@ -129,10 +146,10 @@ def train(
     settled = np.ptp(recent) <= 1e-4 * abs(min(recent))
     converged = failure is None and bool(position.stage_step < budgets[-1] or settled)
     return Trained(
-        take_step.whole(params),
+        eqx.combine(params, objective.params),
         history,
-        take_step.options(position),
-        devices.count,
+        dict(options),
+        devices.count if optimiser else 1,
         position.step - restored_steps,
         converged,
         failure,
@@ -150,9 +167,9 @@ def _advance(
         return position._replace(step_limit=limit), None
     if outcome.verdict == Verdict.FAILED:
         # An easier stage may be unsolvable where the real problem is not, as when a segment
-        # starts from a noisy value outside the field's domain. Descent has lost nothing by trying.
+        # starts from a noisy value outside the field's domain. L-BFGS has lost nothing by trying.
         is_last = position.stage == len(take_step.objective.stages) - 1
-        if isinstance(take_step.optimiser, Descent) and not is_last:
+        if isinstance(take_step.optimiser, LBFGS) and not is_last:
             return _next_stage(position, take_step), None
         return (
             position,
@@ -162,7 +179,7 @@ def _advance(
     take_step.history.loss.append(outcome.loss)
     take_step.history.seconds.append(outcome.seconds)
     if outcome.loss < position.best_loss:
-        scored = outcome.state if isinstance(take_step.optimiser, Descent) else position.state
+        scored = outcome.state if isinstance(take_step.optimiser, LBFGS) else position.state
         position = position._replace(best=scored.params, best_loss=outcome.loss)
     position = position._replace(
         state=outcome.state, step=position.step + 1, stage_step=position.stage_step + 1
@@ -177,20 +194,22 @@ def _next_stage(position: Position, take_step: TrainingStep) -> Position:
     if position.stage == len(take_step.objective.stages):
         return position
     state = position.state
-    if isinstance(take_step.optimiser, Descent):  # what it remembers is of the previous loss
+    if isinstance(take_step.optimiser, LBFGS):  # what it remembers is of the previous loss
         fresh = jax.jit(take_step.optimiser.init)(jax.device_get(state.params))
         state = take_step.devices.replicate(fresh)
     return position._replace(state=state, stage_step=0, best_loss=math.inf)
 
 
 def _first_position(
-    objective: Objective, optimiser: Optimiser, settings: LoopSettings, seed: int
+    objective: Objective, optimiser: Optimiser | None, settings: LoopSettings, seed: int
 ) -> Position:
     params = jax.device_get(eqx.filter(objective.params, eqx.is_inexact_array))
     size = sum(leaf.size for leaf in jax.tree.leaves(params))
     if size == 0:
         raise SettingsError("there is nothing to learn: the parameters hold no float arrays")
-    state = jax.jit(optimiser.init)(params)
+    state = OptimiserState(params, None, math.inf, None)
+    if optimiser:
+        state = jax.jit(optimiser.init)(params)
     devices = count_devices(settings.devices, batch_length(objective.stages[-1].batches(0)), size)
     key = np.array([1, seed], np.uint32)  # the data of a key, but not of `jax.random.key(seed)`
     return Position(state, state.params, math.inf, key, 0, 0, 0, devices, FIRST_STEP_LIMIT)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -25,6 +25,20 @@ class Stage(NamedTuple):
     rate: float = 1.0  # multiplies the learning rate
 
 
+class Search(NamedTuple):
+    """Where to look for the minimum. Each pytree is like the trained arrays of the parameters."""
+
+    bounds: tuple[PyTree, PyTree] | None = None
+    units: PyTree = None  # a sizeable change in each parameter; NaN leaves that to the Jacobian
+    starts: Sequence[PyTree] = ()  # further points from which least squares sets out
+    # A stage that least squares tries first, and a loss there that makes the earlier ones needless.
+    shortcut: tuple[int, float] | None = None
+
+
+def _everything(params: PyTree, example: PyTree) -> PyTree:
+    return params
+
+
 def _no_data(step: int) -> np.ndarray:
     return np.zeros(1)
 
@@ -38,7 +52,8 @@ class Objective:
     `residuals=True`, an array whose sum of squares is the loss, which least squares needs.
     Every floating-point array in `params` is trained. The last stage is the real problem; earlier
     ones are easier versions of it. `identity` is JSON that tells this problem from another, so
-    that a checkpoint is never resumed on other data.
+    that a checkpoint is never resumed on other data. Where each example has parameters of its own,
+    `select(params, example)` picks what the loss is given, which keeps the Jacobian sparse.
     """
 
     params: PyTree
@@ -46,12 +61,17 @@ class Objective:
     stages: Sequence[Stage] = (Stage(_no_data),)
     residuals: bool = False
     identity: Any = None
+    select: Callable[[PyTree, PyTree], PyTree] = _everything
+    search: Search = field(default_factory=Search)
+    jacobians: dict[str, jax.stages.Compiled] = field(default_factory=dict, init=False, repr=False)
 
     def outputs(self, params: PyTree, batch: PyTree, keys: Array, **options: Any) -> Array:
         """What `loss` returns for each example."""
-        return jax.vmap(lambda example, key: self.loss(params, example, key, **options))(
-            batch, keys
-        )
+
+        def output(example: PyTree, key: Array) -> Array:
+            return self.loss(self.select(params, example), example, key, **options)
+
+        return jax.vmap(output)(batch, keys)
 
     def losses(self, outputs: Array) -> Array:
         if self.residuals:
@@ -63,6 +83,12 @@ class Objective:
     def mean_loss(self, params: PyTree, batch: PyTree, key: Array, **options: Any) -> Array:
         keys = jax.random.split(key, batch_length(batch))
         return jnp.mean(self.losses(self.outputs(params, batch, keys, **options)))
+
+
+def step_key(seed: np.ndarray | Array, step: int | np.integer | Array) -> Array:
+    return jax.random.fold_in(
+        jax.random.wrap_key_data(jnp.asarray(seed), impl="threefry2x32"), step
+    )
 
 
 def batch_length(batch: PyTree) -> int:

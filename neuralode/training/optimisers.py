@@ -1,7 +1,7 @@
 """Optimisers that evaluate the loss exactly once a step.
 
 A line search inside the step would compile the solver two or three times over and could not be
-checkpointed. So L-BFGS and least squares propose a trial point, and judge it on the next step.
+checkpointed. So L-BFGS proposes a trial point, and judges it on the next step.
 """
 
 import enum
@@ -14,7 +14,7 @@ import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
-from neuralode.settings.training import FULL_BATCH, LoopSettings
+from neuralode.settings.training import LoopSettings
 
 
 class Verdict(enum.IntEnum):
@@ -26,13 +26,12 @@ class Verdict(enum.IntEnum):
 class Evaluation(NamedTuple):
     loss: Array
     gradient: PyTree
-    curvature: Array | None = None  # the Gauss-Newton matrix, for least squares
 
 
 class OptimiserState(NamedTuple):
     params: PyTree
     trial: PyTree  # where to evaluate next; None means at `params`
-    loss: Array
+    loss: Array | float
     memory: Any
 
 
@@ -47,8 +46,10 @@ def _select(condition: Array, chosen: PyTree, other: PyTree) -> PyTree:
 class FirstOrder:
     """An optax transformation, whose updates are multiplied by the schedule's `factor`."""
 
-    def __init__(self, transformation: optax.GradientTransformation) -> None:
-        self.transformation = transformation
+    def __init__(
+        self, transformation: optax.GradientTransformation, bounds: tuple[PyTree, PyTree] | None
+    ) -> None:
+        self.transformation, self.bounds = transformation, bounds
 
     def init(self, params: PyTree) -> OptimiserState:
         loss = jnp.full((), jnp.inf, _flat(params).dtype)
@@ -59,29 +60,32 @@ class FirstOrder:
     ) -> tuple[OptimiserState, Array]:
         updates, memory = self.transformation.update(found.gradient, state.memory, state.params)
         params = optax.apply_updates(state.params, optax.tree.scale(factor, updates))
+        if self.bounds:
+            params = jax.tree.map(jnp.clip, params, *self.bounds)
         finite = jnp.isfinite(found.loss + optax.tree.sum(params))
         verdict = jnp.where(finite, Verdict.CONTINUE, Verdict.FAILED)
         return OptimiserState(params, None, found.loss, memory), verdict
 
 
-class Descent:
-    """Keeps the best point so far, and moves only when a trial point is better."""
+class _Line(NamedTuple):
+    gradient: Array
+    move: Array
+    pairs: optax.ScaleByLBFGSState
 
-    def remember(self, x: Array) -> Any:
-        raise NotImplementedError
 
-    def accept(self, memory: Any, x: Array, found: Evaluation) -> Any:
-        raise NotImplementedError
+class LBFGS:
+    """optax's L-BFGS direction, with backtracking. It moves only to a better point."""
 
-    def reject(self, memory: Any) -> Any:
-        raise NotImplementedError
-
-    def propose(self, memory: Any) -> Array:
-        raise NotImplementedError
+    precondition = optax.scale_by_lbfgs(memory_size=20)
 
     def init(self, params: PyTree) -> OptimiserState:
         x = _flat(params)
-        return OptimiserState(params, params, jnp.full((), jnp.inf, x.dtype), self.remember(x))
+        return OptimiserState(
+            params,
+            params,
+            jnp.full((), jnp.inf, x.dtype),
+            _Line(0 * x, 0 * x, self.precondition.init(x)),
+        )
 
     def update(
         self, state: OptimiserState, found: Evaluation, factor: Array
@@ -89,10 +93,11 @@ class Descent:
         trial, unravel = ravel_pytree(state.trial)
         found = found._replace(gradient=_flat(found.gradient))
         better = found.loss < state.loss
-        memory = _select(better, self.accept(state.memory, trial, found), self.reject(state.memory))
+        shorter = state.memory._replace(move=0.3 * state.memory.move)
+        memory = _select(better, self.accept(state.memory, trial, found), shorter)
         x = jnp.where(better, trial, _flat(state.params))
         loss = jnp.where(better, found.loss, state.loss)
-        move = self.propose(memory)
+        move = memory.move
 
         resolution = max(1e-12, float(jnp.finfo(x.dtype).eps))
         stuck = jnp.abs(memory.gradient @ move) <= resolution * jnp.abs(loss)
@@ -104,21 +109,6 @@ class Descent:
         verdict = jnp.select([failed, stuck], [Verdict.FAILED, Verdict.CONVERGED], Verdict.CONTINUE)
         return OptimiserState(unravel(x), unravel(x + move), loss, memory), verdict
 
-
-class _Line(NamedTuple):
-    gradient: Array
-    move: Array
-    pairs: optax.ScaleByLBFGSState
-
-
-class LBFGS(Descent):
-    """optax's L-BFGS direction, with backtracking."""
-
-    precondition = optax.scale_by_lbfgs(memory_size=20)
-
-    def remember(self, x: Array) -> _Line:
-        return _Line(jnp.zeros_like(x), jnp.zeros_like(x), self.precondition.init(x))
-
     def accept(self, memory: _Line, x: Array, found: Evaluation) -> _Line:
         gradient = found.gradient
         convex = (gradient - memory.gradient) @ memory.move > 0
@@ -129,48 +119,13 @@ class LBFGS(Descent):
         downhill = length * gradient / (jnp.linalg.norm(gradient) + jnp.finfo(x.dtype).tiny)
         return _Line(gradient, -jnp.where(convex, direction, downhill), pairs)
 
-    def reject(self, memory: _Line) -> _Line:
-        return memory._replace(move=0.3 * memory.move)
 
-    def propose(self, memory: _Line) -> Array:
-        return memory.move
+Optimiser = FirstOrder | LBFGS
 
 
-class _Quadratic(NamedTuple):
-    gradient: Array
-    curvature: Array
-    scale: Array
-    damping: Array
-
-
-class LeastSquares(Descent):
-    """Levenberg-Marquardt, damping each parameter by the largest curvature it has shown."""
-
-    def remember(self, x: Array) -> _Quadratic:
-        zero = jnp.zeros_like(x)
-        return _Quadratic(zero, jnp.diag(zero), zero, jnp.ones((), x.dtype))
-
-    def accept(self, memory: _Quadratic, x: Array, found: Evaluation) -> _Quadratic:
-        assert found.curvature is not None
-        scale = jnp.maximum(memory.scale, jnp.diag(found.curvature))
-        damping = jnp.maximum(memory.damping / 3, 10 * jnp.finfo(x.dtype).eps)
-        return _Quadratic(found.gradient, found.curvature, scale, damping)
-
-    def reject(self, memory: _Quadratic) -> _Quadratic:
-        return memory._replace(damping=4 * memory.damping)
-
-    def propose(self, memory: _Quadratic) -> Array:
-        unit = jnp.sqrt(jnp.where(memory.scale > 0, memory.scale, 1))
-        damped = memory.curvature / jnp.outer(unit, unit) + memory.damping * jnp.eye(len(unit))
-        return -jnp.linalg.solve(damped, memory.gradient / unit) / unit
-
-
-Optimiser = FirstOrder | Descent
-
-
-def make_optimiser(settings: LoopSettings) -> Optimiser:
-    if settings.optimiser in FULL_BATCH:
-        return LBFGS() if settings.optimiser == "lbfgs" else LeastSquares()
+def make_optimiser(settings: LoopSettings, bounds: tuple[PyTree, PyTree] | None) -> Optimiser:
+    if settings.optimiser == "lbfgs":
+        return LBFGS()
     rate = settings.learning_rate
     transformation = {
         "adam": optax.adam(rate, b1=settings.momentum),
@@ -181,7 +136,7 @@ def make_optimiser(settings: LoopSettings) -> Optimiser:
     }[settings.optimiser or "adam"]
     if settings.clip:
         transformation = optax.chain(optax.clip_by_global_norm(settings.clip), transformation)
-    return FirstOrder(transformation)
+    return FirstOrder(transformation, bounds)
 
 
 def schedule_factor(settings: LoopSettings, step: int) -> float:

@@ -9,26 +9,21 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
-from neuralode.core.failures import failure_reason
 from neuralode.core.solution import Work
-from neuralode.settings.validation import SettingsError
 from neuralode.training.checkpoint import History, Position
-from neuralode.training.compiling import fresh, jit_for_one_use
-from neuralode.training.objective import Objective, batch_length
+from neuralode.training.compiling import jit_for_one_use
+from neuralode.training.failures import solver_complaint
+from neuralode.training.objective import Objective, batch_length, step_key
 from neuralode.training.optimisers import (
     Evaluation,
-    LeastSquares,
     Optimiser,
     OptimiserState,
     Verdict,
 )
 from neuralode.training.parallel import Devices
 
-MAX_LEAST_SQUARES_PARAMETERS = 5000
-MAX_JACOBIAN_ENTRIES = 500_000_000
 FIRST_STEP_LIMIT = 64
 LAST_STEP_LIMIT = 65_536
 
@@ -95,7 +90,6 @@ class TrainingStep:
         return StepResult(state, gradient, loss, bool(solved), Verdict(int(verdict)), seconds)
 
     def gradient(self, position: Position, batch: PyTree) -> PyTree:
-        """The gradient that training would get on `batch`, at no further compilation."""
         state = position.state
         if state.trial is not None:
             state = state._replace(trial=state.params)
@@ -119,22 +113,10 @@ class TrainingStep:
         return max(2 * position.step_limit, usual * 3 // 2)
 
     def explain_failure(self, position: Position, batch: PyTree) -> str:
-        """Repeats a failed evaluation with the solver's errors on, to learn the cause."""
+        point, key = _point(jax.device_get(position.state)), step_key(position.key, position.step)
         options = self.options(position)
-        key = step_key(position.key, position.step)
-
-        def loss(params: PyTree) -> tuple[Array, Array]:
-            value = self._mean_loss(params, jax.tree.map(fresh, batch), key, **options, throw=True)
-            return value, value
-
-        differentiate = jax.jacfwd if isinstance(self.optimiser, LeastSquares) else jax.grad
-        with_gradient = differentiate(loss, has_aux=True)
-        point = _point(jax.device_get(position.state))
-        try:
-            jax.block_until_ready(jit_for_one_use(with_gradient)(point))
-        except (RuntimeError, ValueError) as error:  # JAX wraps a callback's error in either
-            return failure_reason(error)
-        return "the loss or its gradient is not finite; try a lower learning_rate"
+        complaint = solver_complaint(self.objective, point, batch, key, options, jax.grad)
+        return complaint or "the loss or its gradient is not finite; try a lower learning_rate"
 
     def _mean_loss(self, params: PyTree, batch: PyTree, key: Array, **options: Any) -> Array:
         return self.objective.mean_loss(self.whole(params), batch, key, **options)
@@ -149,8 +131,6 @@ class TrainingStep:
             def outputs(params: PyTree) -> Array:
                 return self.objective.outputs(self.whole(params), batch, keys, **options)
 
-            if isinstance(self.optimiser, LeastSquares):
-                return _gauss_newton(outputs, params, weights)
             return Evaluation(
                 *jax.value_and_grad(
                     lambda params: jnp.sum(weights * self.objective.losses(outputs(params)))
@@ -169,35 +149,9 @@ class TrainingStep:
 
         began = time.perf_counter()
         program = jax.jit(step).lower(*arguments).compile()
-        self.history.compile_seconds.setdefault(str(name), time.perf_counter() - began)
-        if sizes := program.memory_analysis():  # not every backend has one
-            passed = sizes.argument_size_in_bytes + sizes.output_size_in_bytes
-            used = sizes.temp_size_in_bytes + passed
-            self.history.memory_bytes = max(self.history.memory_bytes, used)
+        self.history.note_program(str(name), program, time.perf_counter() - began)
         return program
-
-
-def step_key(seed: Any, step: Any) -> Array:
-    return jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), step)
 
 
 def _point(state: OptimiserState) -> PyTree:
     return state.params if state.trial is None else state.trial
-
-
-def _gauss_newton(residuals: Any, params: PyTree, weights: Array) -> Evaluation:
-    x, unravel = ravel_pytree(params)
-
-    def weighted(x: Array) -> tuple[Array, Array]:
-        rows = residuals(unravel(x)).reshape(len(weights), -1)
-        if len(x) > MAX_LEAST_SQUARES_PARAMETERS or rows.size * len(x) > MAX_JACOBIAN_ENTRIES:
-            raise SettingsError(
-                f"least_squares takes at most {MAX_LEAST_SQUARES_PARAMETERS:,} parameters and "
-                f"{MAX_JACOBIAN_ENTRIES:,} Jacobian entries, and this problem has {len(x):,} and "
-                f"{rows.size * len(x):,}; use lbfgs or adam"
-            )
-        flat = (jnp.sqrt(weights)[:, None] * rows).ravel()
-        return flat, flat
-
-    jacobian, r = jax.jacfwd(weighted, has_aux=True)(x)
-    return Evaluation(r @ r, unravel(2 * r @ jacobian), 2 * jacobian.T @ jacobian)

@@ -92,7 +92,15 @@ def test_the_folder_holds_the_whole_run(failures):
     assert min(row["forward_evaluations"], row["backward_evaluations"]) > 0
     assert json.loads((folder / "run.json").read_text())["versions"]["jax"] == jax.__version__
     plots = {path.stem for path in (folder / "plots").iterdir()}
-    assert plots == {"fit", "field", "loss_by_step", "loss_by_time", "gradient_error"}
+    assert plots == {
+        "fit",
+        "residuals",
+        "predicted",
+        "field",
+        "loss_by_step",
+        "loss_by_time",
+        "gradient_error",
+    }
     assert (folder / "report.html").exists()
     assert neuralode.load(folder).parameters == row["parameters"]
 

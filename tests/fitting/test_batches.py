@@ -6,6 +6,7 @@ import pytest
 
 import neuralode
 from neuralode.fitting.model.scaling import pace
+from neuralode.fitting.objective import pose
 from neuralode.fitting.study import Study
 from neuralode.fitting.windows import segments
 from neuralode.settings.fitting import FitSettings
@@ -20,7 +21,7 @@ def ragged(lengths):
 
 def stages(data, **settings):
     study = Study(data, lambda t, y: -y, FitSettings(optimiser="adam", **settings))
-    return study.objective().stages
+    return pose(study).stages
 
 
 def test_each_pass_shows_every_example_once_in_a_new_order():
@@ -63,7 +64,7 @@ def test_held_out_values_reach_neither_the_scaling_nor_a_batch(by):
 
     def seen(values):
         study = Study(neuralode.from_arrays(ts, values), lambda t, y: -y, settings)
-        objective = study.objective()
+        objective = pose(study)
         batches = [stage.batches(0) for stage in objective.stages]
         return study.fitted_lengths, (study.model.scaling, objective.params, batches)
 

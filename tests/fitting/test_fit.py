@@ -12,7 +12,7 @@ from scipy.integrate import solve_ivp
 from scipy.optimize import least_squares
 
 import neuralode
-from neuralode.fitting.split import aligned
+from neuralode.fitting.preparing import aligned
 from neuralode.storage.archive import StorageError
 from neuralode.training import TrainingError
 

@@ -6,7 +6,6 @@ import numpy as np
 from jaxtyping import Array
 
 from neuralode.data import Dataset
-from neuralode.fitting.split import series_of_rows
 from neuralode.training.compiling import fresh
 
 ROWS_SAMPLED = 50_000
@@ -40,14 +39,18 @@ def standard_scale(values: np.ndarray) -> Scale:
     return Scale(mean, np.where(constant, np.where(mean == 0, 1.0, np.abs(mean)), spread))
 
 
+def column_scale(data: Dataset) -> Scale:
+    return standard_scale(np.fmin(data.row_ys, data.row_limits))
+
+
 def pace(data: Dataset) -> tuple[float, int]:
     """The time scale of the data, and how many rows it takes to change appreciably.
 
     Differences between neighbouring rows may be mostly noise, so the lag grows until the mean
     squared change stands clear of theirs.
     """
-    ts, series = data.row_ts[:ROWS_SAMPLED], series_of_rows(data)[:ROWS_SAMPLED]
-    zs = standard_scale(data.row_ys).apply(data.row_ys[:ROWS_SAMPLED])
+    ts, series = data.row_ts[:ROWS_SAMPLED], data.row_series[:ROWS_SAMPLED]
+    zs = column_scale(data).apply(data.row_ys[:ROWS_SAMPLED])
     found = []
     for lag in np.unique(np.geomspace(1, max(1, data.lengths.max() // 2), 40).astype(int)):
         squares = (zs[lag:] - zs[:-lag]) ** 2
