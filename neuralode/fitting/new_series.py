@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import PyTree
 
-from neuralode.data import Dataset, from_frame
+from neuralode.data import Dataset, from_arrays
 from neuralode.fitting import preparing
 from neuralode.fitting.model.states import first_measurements
 from neuralode.fitting.simulation import Subjects, at_times
@@ -60,14 +60,15 @@ def design(
             f"a new series needs {name.partition('=')[0]!r}, in covariates= or inputs="
         )
 
-    frame = frame.rename(columns={"": "its time"}).assign(**{"a row": 0.0})
-    made = from_frame(frame, "its time", "a row", inputs=data.input_names, doses=data.dose_names)
+    ts, us, amounts = np.split(frame.to_numpy(), [1, 1 + len(data.input_names)], axis=1)
+    made = from_arrays(ts[:, 0], 0 * ts, inputs=us, doses=amounts, input_names=data.input_names)
     blank = np.full((len(made.row_ts), len(data.names)), np.nan)
     return made.with_rows(
         np.arange(len(blank)),
         row_ys=blank,
         row_limits=blank,
         names=data.names,
+        dose_names=data.dose_names,
         covariates=np.array([[known[name] for name in data.covariate_names]], float),
         covariate_names=data.covariate_names,
         ids=like.ids if like else ("new",),

@@ -203,10 +203,9 @@ def _search(study: Study, params: PyTree, stages: list[Stage]) -> Search:
     )
     units = tree({name: 0 * parameters.unit(name) + 1 for name in names}, full(np.nan))
     units["noise"] = full(1)["noise"]
-    starts = [
-        tree({name: parameters.draw(name, random, number % 2 == 0) for name in names}, arrays)
-        for number in range(1, settings.starts or 1)
-    ]
+    count = (settings.starts or 1) - 1
+    drawn = {name: parameters.draw(name, count, random) for name in names}
+    starts = [tree(take(drawn, np.array(number)), arrays) for number in range(count)]
     main = len(stages) - 1 - bool(study.errors)
     direct = not settings.neural and settings.shooting_share != 1
     shortcut = (main, UNEXPLAINED) if direct else None

@@ -20,6 +20,9 @@ MOST_ENTRIES = 50_000_000
 FLAT = 1e-12  # a curvature below this share of the largest is rounding
 FLAT_SHARE = 1e-6  # of an unknown's length, in the flat directions, that leaves it undetermined
 LEAST_FREEDOM = 2  # a column with fewer degrees of freedom takes the pooled noise level
+# A positive parameter that the data leave free cannot move the others without end, as it would in
+# the linear picture, since it cannot pass zero. Its logarithm counts as known to within this.
+WIDEST_LOG = 10.0
 # Bands come from differences, in the optimiser's units.
 NUDGE = 0.02
 FURTHEST = 20.0  # beyond this, a nearly flat direction would only magnify the solver's error
@@ -85,8 +88,29 @@ def estimate(study: Study, objective: Objective, params: PyTree) -> Uncertainty:
     axes[live] = whitening @ factor / lengths[live, None]
     determined = np.zeros(len(x), bool)
     determined[live] = (directions[:, ~curved] ** 2).sum(axis=1) < FLAT_SHARE
-    standard = np.where(determined & (freedom > 0), np.linalg.norm(axes, axis=1), np.inf)
+    axes, standard = _within_reason(axes, _logarithmic(study, params))
+    standard = np.where(determined & (freedom > 0), standard, np.inf)
     return Uncertainty(axes, standard, max(freedom, 1), spread, levels)
+
+
+def _logarithmic(study: Study, params: PyTree) -> np.ndarray:
+    places = unflatten(np.arange(len(flatten(params))), params)
+    named = study.weights(places, places["own"]).named
+    positive = [np.ravel(named[name]) for name in sorted(study.model.parameters.positive)]
+    return np.concatenate([[], *positive]).astype(int)
+
+
+def _within_reason(axes: np.ndarray, logarithmic: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The axes and the standard errors, with `WIDEST_LOG` applied to what exceeds it."""
+    before = np.linalg.norm(axes, axis=1)
+    if not len(free := logarithmic[before[logarithmic] > WIDEST_LOG]):
+        return axes, before
+    _, sizes, turns = np.linalg.svd(axes[free] / WIDEST_LOG)
+    axes = axes @ turns.T / np.hypot(1, np.pad(sizes, (0, len(turns) - len(sizes))))
+    after = np.linalg.norm(axes, axis=1)
+    still_free = free[after[free] > 1]
+    after[still_free] = before[still_free]
+    return axes, after
 
 
 def _column_noise(

@@ -35,6 +35,7 @@ class Round(NamedTuple):
     loss: float
     converged: bool = False
     unsolvable: list[float] | None = None
+    steps: int = 0
 
 
 @dataclass

@@ -23,6 +23,9 @@ from neuralode.training.objective import Objective, step_key
 ROUND_STEPS = 100
 LEAST_GAIN = 1e-12  # as a share of the loss: a step that promises less ends the search
 LEAST_MOVE = 1e-11  # in units; on exact data, shorter steps only chase the solver's error
+# With large residuals the trust region can stay tiny for good. A round then ends, and the next
+# starts wide again; if a whole round gains next to nothing, the search is over.
+CRAWL_STEPS, CRAWL_GAIN, LEAST_ROUND_GAIN = 3, 1e-5, 1e-7
 INSIDE = 1e-9  # in units; SciPy's first step from a point on a bound would be far too short
 RIDGE = 1e-10  # SciPy takes no Gauss-Newton step unless the Jacobian has full rank
 MOST_DENSE_ENTRIES = 5_000_000
@@ -43,7 +46,7 @@ class _Point(NamedTuple):
         return float(self.residuals @ self.residuals) if usable else math.inf
 
 
-class _NothingToGainError(Exception):
+class _EndOfRoundError(Exception):
     pass
 
 
@@ -105,7 +108,7 @@ class LeastSquares:
             before, left = end, self.budgets[stage]
             while left > 0:
                 end = next(self._recorded, None) or self._round(stage, np.array(end.x), left)
-                left = 0 if end.converged or end.unsolvable else left - ROUND_STEPS
+                left = 0 if end.converged or end.unsolvable else left - end.steps
             # An easier stage may be unsolvable where the real problem is not, as when a segment
             # starts from a noisy value outside the field's domain.
             if end.unsolvable and stage != stages[-1]:
@@ -117,18 +120,27 @@ class LeastSquares:
         room = np.minimum(INSIDE * np.nan_to_num(self.units, nan=1), (self.upper - self.lower) / 4)
         origin = np.clip(start, self.lower + room, self.upper - room)
         best = last = self._evaluate(origin, batch, origin, math.inf)
-        units, converged = self._units(best), False
+        units, converged, losses, taken = self._units(best), True, [best.loss], 1
 
         def residuals(move: np.ndarray) -> np.ndarray:
-            nonlocal best, last
+            nonlocal best, last, converged, taken
             x = origin + units * move
             if move.any():
                 change = best.jacobian @ (x - best.x)
                 gain = -change @ (2 * best.residuals + change)
                 if gain <= LEAST_GAIN * best.loss or (abs(x - best.x) <= LEAST_MOVE * units).all():
-                    raise _NothingToGainError
+                    raise _EndOfRoundError
                 last = self._evaluate(x, batch, best.x, best.loss)
-                best = last if last.loss < best.loss else best
+                taken += 1
+                if last.loss < best.loss:
+                    best = last
+                    losses.append(best.loss)
+                if (
+                    len(losses) > CRAWL_STEPS
+                    and losses[-1 - CRAWL_STEPS] < (1 + CRAWL_GAIN) * best.loss
+                ):
+                    converged = losses[0] < (1 + LEAST_ROUND_GAIN) * best.loss
+                    raise _EndOfRoundError
             usable = 1 if last.loss < math.inf else np.nan
             return usable * np.pad(last.residuals, (0, len(x)))
 
@@ -140,8 +152,7 @@ class LeastSquares:
             return whole if mostly_zeros else whole.toarray()
 
         if best.loss < math.inf:
-            converged = True
-            with contextlib.suppress(_NothingToGainError):
+            with contextlib.suppress(_EndOfRoundError):
                 converged = optimize.least_squares(
                     residuals,
                     np.zeros(len(origin)),
@@ -155,7 +166,7 @@ class LeastSquares:
         # Ending at the edge of what can be solved is no minimum.
         stuck = last.loss == math.inf and (converged or best is last)
         unsolvable = last.x.tolist() if stuck else None
-        end = Round(best.x.tolist(), best.loss, bool(converged) and not stuck, unsolvable)
+        end = Round(best.x.tolist(), best.loss, bool(converged) and not stuck, unsolvable, taken)
         self.history.rounds.append(end)
         self.position = self.position._replace(step=len(self.history.loss))
         self.after_round(self.position)

@@ -84,11 +84,19 @@ class Parameters:
             )
         return low, high
 
-    def draw(self, name: str, random: np.random.Generator, anywhere: bool) -> np.ndarray:
-        """A coordinate to start from: near the guess, or `anywhere` within the bounds."""
-        limits = np.array(self.limits(name))
+    def draw(self, name: str, count: int, random: np.random.Generator) -> np.ndarray:
+        """Coordinates to start from, in a Latin hypercube: every other one near the guess, and the
+        rest anywhere within the bounds.
+        """
+        limits, shape = np.array(self.limits(name)), self.guesses[name].shape
         near = np.clip(limits, -START_REACH, START_REACH)
-        return np.asarray(random.uniform(*np.where(np.isfinite(limits) & anywhere, limits, near)))
+        drawn = np.empty((count, *shape))
+        for part, (low, high) in zip(
+            (drawn[::2], drawn[1::2]), (near, np.where(np.isfinite(limits), limits, near))
+        ):
+            strata = random.random(part.shape).argsort(axis=0) + random.random(part.shape)
+            part[:] = low + (high - low) * strata / max(len(part), 1)
+        return drawn
 
     def _find(self, name: str) -> str:
         return list(self.guesses)[find_name(name, self.guesses, "one of the params")]
