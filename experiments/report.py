@@ -2,28 +2,35 @@
 
 import argparse
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from experiments.configuration.schema import Config
 from experiments.reporting import page
-from neuralode.settings.validation import SettingsError
+from experiments.reporting.table import MAX_VALUES_SHOWN, estimates
+from neuralode.settings.training import FULL_BATCH
+from neuralode.settings.validation import SettingsError, validate
 
 REPORT = "report.html"
-MAX_VALUES_SHOWN = 24
 _CAPTIONS = {
     "fit": "Measurements and fitted models",
-    "field": "The learned field",
+    "residuals": "Residuals",
+    "predicted": "Measured against predicted",
+    "learned_term": "What the network adds",
+    "field": "The field",
     "loss_by_step": "Loss against step",
     "loss_by_time": "Loss against training time",
     "gradient_error": "Gradient error against step",
 }
-_LEADING = ("status", "train_loss", "test_loss", "gradient_error")
-_OWN_TABLES = {
-    "findings": "Findings",
-    "parameters": "Fitted parameters",
-    "initial_state": "Initial state",
-}
+_TRAINING_PLOTS = ("loss_by_step", "loss_by_time", "gradient_error")
+_TRAINING = (
+    *("status", "gradient_error", "backend", "steps", "skipped_steps", "start_losses", "devices"),
+    *("step_seconds", "train_seconds", "compile_seconds", "memory_bytes"),
+    *(f"{p}_{n}" for p in ("forward", "backward") for n in ("steps", "rejected", "evaluations")),
+)
+_OWN_TABLES = {"findings": "Findings", "noise": "Noise levels", "initial_state": "Initial state"}
+_SHOWN_ELSEWHERE = (*_TRAINING, *_OWN_TABLES, "failure", "parameters", "standard_errors", "remarks")
 
 
 def write_report(run_dir: Path) -> Path:
@@ -39,13 +46,14 @@ def write_report(run_dir: Path) -> Path:
         for method, row in methods.items()
         if row.get("failure")
     ]
+    plots = sorted(folder.glob("plots/*.png"), key=_plot_order)
     parts += _results(methods, summary.get("untrained", {}))
-    if plots := sorted(folder.glob("plots/*.png"), key=_plot_order):
-        parts.append(page.heading("Plots"))
-        parts += [page.picture(plot, _CAPTIONS.get(plot.stem, _words(plot.stem))) for plot in plots]
+    parts += _pictures(plot for plot in plots if plot.stem not in _TRAINING_PLOTS)
+    parts += _training(methods)
+    parts += _pictures(plot for plot in plots if plot.stem in _TRAINING_PLOTS)
     for title, values in [
-        ("Config", config),
-        ("Training and solver settings in force", summary.get("settings", {})),
+        ("Config", validate(Config, config).model_dump(mode="json", exclude_defaults=True)),
+        ("Settings in use", _in_use(summary.get("settings", {}))),
         ("Versions", record.get("versions", {})),
     ]:
         rows = [(key, _shown(value, digits=15)) for key, value in _flattened(values)]
@@ -68,21 +76,19 @@ def _read(folder: Path, name: str) -> dict[str, Any]:
 
 def _results(methods: dict[str, Any], untrained: dict[str, Any]) -> list[str]:
     """Every value in the summary, so that a task's own scores appear too."""
-    columns = {**methods, "untrained": untrained}
+    columns, parts = {**methods, "untrained": untrained}, []
+    if any(row.get("parameters") for row in methods.values()):
+        values = {name: estimates(row) for name, row in columns.items()}
+        parts += [page.heading("Fitted parameters"), _comparison(values)]
+        if any(row.get("standard_errors") for row in methods.values()):
+            parts.append(page.paragraph("Each estimate is given ± its standard error."))
+    for method, row in methods.items():
+        parts += [page.paragraph(f"{method}: {x}", problem=True) for x in row.get("remarks", [])]
     scores = {
-        name: {key: value for key, value in row.items() if key not in (*_OWN_TABLES, "failure")}
+        name: {_words(k): v for k, v in _flattened(row) if k.split(".")[0] not in _SHOWN_ELSEWHERE}
         for name, row in columns.items()
     }
-    parts = [
-        page.heading("Results"),
-        _comparison(
-            {name: {_words(k): v for k, v in _leading_first(row)} for name, row in scores.items()}
-        ),
-        page.paragraph(
-            "Gradient error is the largest that was found during training, relative to a tight "
-            "float64 solve. Solver steps and evaluations are per example."
-        ),
-    ]
+    parts += [page.heading("Fit"), _comparison(scores)]
     for key, title in _OWN_TABLES.items():
         values = {name: dict(_flattened(row.get(key) or {})) for name, row in columns.items()}
         if any(values[method] for method in methods):
@@ -90,8 +96,35 @@ def _results(methods: dict[str, Any], untrained: dict[str, Any]) -> list[str]:
     return parts
 
 
-def _leading_first(row: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    return _flattened(dict.fromkeys(_LEADING) | dict(row))
+def _training(methods: dict[str, Any]) -> list[str]:
+    costs = {
+        name: {_words(key): row[key] for key in _TRAINING if row.get(key) is not None}
+        for name, row in methods.items()
+    }
+    legend = (
+        "Gradient error is the largest that was found during training, relative to a tight "
+        "float64 solve. Solver steps and evaluations are per example."
+    )
+    return [page.heading("Training"), _comparison(costs), page.paragraph(legend)]
+
+
+def _pictures(plots: Iterable[Path]) -> list[str]:
+    return [page.picture(plot, _CAPTIONS.get(plot.stem, _words(plot.stem))) for plot in plots]
+
+
+def _in_use(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Leaves out what is unset or off, and what this model and this optimiser do not read."""
+    optimiser = settings.get("optimiser") or "adam"
+    unused = {
+        ("width", "depth", "activation"): not settings.get("neural"),
+        ("learning_rate", "schedule", "clip"): optimiser in FULL_BATCH,
+        ("momentum",): optimiser not in ("adam", "adamw", "momentum"),
+        ("weight_decay",): optimiser != "adamw",
+        ("shooting_share",): not settings.get("segment"),
+    }
+    hidden = {key for keys, holds in unused.items() if holds for key in keys}
+    meant = ("seed", "start", "learn_initial")  # where zero or false says something
+    return {k: v for k, v in settings.items() if k not in hidden and (v or k in meant)}
 
 
 def _comparison(columns: dict[str, dict[str, Any]]) -> str:

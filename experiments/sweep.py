@@ -12,7 +12,10 @@ from typing import Any
 from experiments import train
 from experiments.configuration.loading import find_config, load_config
 from experiments.configuration.schema import Config, method_label
-from experiments.running.folder import choose_folder, run_conflict, write_json
+from experiments.running.claiming import claim_folder
+from experiments.running.folder import is_finished, run_conflict, write_json
+from experiments.running.interrupts import insistent_interrupts
+from experiments.sweeping.free_keys import check_free_keys
 from experiments.sweeping.grid import Grid, Point, describe, parse_value
 from neuralode.settings.validation import SettingsError
 
@@ -34,7 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--out", type=Path, metavar="DIR", help="the folder (default: runs/CONFIG-sweep)")
     args = parser.parse_intermixed_args(argv)
     try:
-        return int(all(row["failure"] for row in sweep(args.config, args.keys, args.out)))
+        with insistent_interrupts():
+            return int(all(row["failure"] for row in sweep(args.config, args.keys, args.out)))
     except KeyboardInterrupt:
         print("the same command resumes the sweep", file=sys.stderr)
         return INTERRUPTED
@@ -48,17 +52,23 @@ def sweep(config: str | Path, keys: Sequence[str], out: Path | None = None) -> l
     run and gradient method."""
     grid = Grid.parse(keys)
     plan = [(point, _load(config, point)) for point in grid.points()]
-    name = f"{find_config(config).stem}-sweep"
-    folder = choose_folder(out and Path(out).expanduser(), name, partial(_conflict, plan))
-    write_json(folder / RECORD, {"config": str(config), "keys": grid.axes})
     if "train.devices" in grid.swept:  # JAX reads this once, as the first run starts
         most = max(settings.train.devices or 1 for _, settings in plan)
         os.environ.setdefault("JAX_NUM_CPU_DEVICES", str(most))
+    check_free_keys(config, grid, [settings for _, settings in plan])
+    name = f"{find_config(config).stem}-sweep"
+    with claim_folder(out and Path(out).expanduser(), name, partial(_conflict, plan)) as folder:
+        return _run_all(config, grid, plan, folder)
 
+
+def _run_all(
+    config: str | Path, grid: Grid, plan: list[tuple[Point, Config]], folder: Path
+) -> list[dict[str, Any]]:
+    write_json(folder / RECORD, {"config": str(config), "keys": grid.axes})
     rows = []
     for number, (point, settings) in enumerate(plan, 1):
         run_folder = folder / "runs" / point.folder_name
-        done = (run_folder / "report.html").exists()
+        done = is_finished(run_folder)
         labels = {key: point.values[key] for key in grid.swept}
         print(f"[{number}/{len(plan)}]", describe(labels) + " (done before)" * done, flush=True)
         failure = None if done else _run(config, point, run_folder)

@@ -13,6 +13,9 @@ from neuralode.settings.importing import is_path, split_path
 from neuralode.settings.validation import SettingsError, validate
 
 MAX_CONFIG_BYTES = 1_000_000
+MAX_KEY_DEPTH = 32
+_KEY_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.){,200}+"|'[^'\n]{,200}+')"""
+_DEEP_KEY = re.compile(rf"(?:\.[ \t]*+{_KEY_PART}[ \t]*+){{{MAX_KEY_DEPTH}}}")
 _LISTS = (
     *("methods", "observe", "id", "covariates", "inputs", "doses", "quantities", "ignore"),
     *("select", "states", "positive", "per_series", "neural_into", "neural_sees"),
@@ -49,7 +52,7 @@ def load_config(
     are looked for beside it and then in the working folder; those in overrides, in the latter.
     """
     path = find_config(name_or_path)
-    values = _read(path)
+    values = read_config(path)
     changes = overrides if isinstance(overrides, Mapping) else dict(map(parse_override, overrides))
     for key, value in changes.items():
         _assign(values, key, value)
@@ -79,20 +82,24 @@ def parse_override(text: str) -> tuple[str, Any]:
     key, equals, value = (part.strip() for part in text.partition("="))
     if not (key and equals):
         raise SettingsError(f"{text!r} is not an override; write key=value, as in train.steps=100")
+    if key.count(".") >= MAX_KEY_DEPTH:
+        raise SettingsError(f"the key {key:.60}... has more than {MAX_KEY_DEPTH} parts")
     if value.lower() in ("none", "null"):
         return key, None
     bare_list = value.startswith("[") or ("," in value and key.rpartition(".")[2] in _LISTS)
     try:
+        _check_nesting(value)
         return key, tomllib.loads(f"value = {value}")["value"]
-    except (tomllib.TOMLDecodeError, RecursionError):
+    except (ValueError, RecursionError):
         return key, [x.strip(" '\"") for x in value.strip("[]").split(",")] if bare_list else value
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_config(path: Path) -> dict[str, Any]:
     if path.stat().st_size > MAX_CONFIG_BYTES:
         raise SettingsError(f"{path} is over {MAX_CONFIG_BYTES:,} bytes, too large for a config")
     try:
         text = path.read_text(encoding="utf-8-sig")
+        _check_nesting(text)
         values = json.loads(text) if path.suffix == ".json" else tomllib.loads(text)
     except UnicodeDecodeError:
         raise SettingsError(f"{path} is not UTF-8 text; save it as UTF-8") from None
@@ -104,6 +111,13 @@ def _read(path: Path) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise SettingsError(f"{path} is not a valid config: it holds no keys")
     return values
+
+
+def _check_nesting(text: str) -> None:
+    """The TOML parser takes time in the square of a dotted key's length."""
+    if found := _DEEP_KEY.search(text):
+        line = text.count("\n", 0, found.start()) + 1
+        raise ValueError(f"a key has more than {MAX_KEY_DEPTH} parts (at line {line})")
 
 
 def _lookup(values: Any, key: str) -> Any:

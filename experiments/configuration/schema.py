@@ -1,13 +1,22 @@
 """The keys of a config. The model and training tables are the settings of `neuralode.fit`."""
 
-from typing import Annotated, Any, Literal, Self
+import functools
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import Field, field_serializer, model_validator
+from pydantic import Field, create_model, field_serializer, model_validator
 
 from neuralode.settings.fitting import FitSettings, HoldoutSettings, ModelSettings, TrainSettings
 from neuralode.settings.reading import Reading
 from neuralode.settings.training import MethodName, Precision, Seed, SolverName, Tolerances
-from neuralode.settings.validation import AnyCase, Integer, Number, OneOrMany, Positive, Section
+from neuralode.settings.validation import (
+    AnyCase,
+    Integer,
+    Number,
+    OneOrMany,
+    Positive,
+    Section,
+    validate,
+)
 
 MAX_GENERATED_ROWS = 20_000_000
 MAX_AUDITS = 10_000
@@ -99,3 +108,17 @@ class Config(Section):
         gradient = max(self.methods, key=lambda method: method in ("backsolve", "reversible"))
         own = {"seed": self.seed, "precision": self.precision, "solver": self.solver.name}
         return FitSettings.model_validate(shared | own | {"gradient": gradient})
+
+
+A = TypeVar("A", bound=Section)
+
+
+def read_arguments(schema: type[A], config: Config) -> A:
+    found: Any = validate(_as_table(schema), {"arguments": config.arguments})
+    return found.arguments
+
+
+@functools.cache
+def _as_table(schema: type[Section]) -> type[Section]:
+    """So that an error names the key in full."""
+    return create_model("Table", __base__=Section, arguments=(schema, ...))

@@ -1,18 +1,17 @@
 """What the papers' tasks share: their arguments, random streams, networks and scoring."""
 
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import PyTree
-from pydantic import create_model
 from scipy.special import log_softmax
 
 from experiments.configuration.schema import Config
 from neuralode.settings.training import solve_options
-from neuralode.settings.validation import AnyCase, Section, validate
+from neuralode.settings.validation import AnyCase, Section
 from neuralode.training.objective import batch_length, take
 
 PARTS = ("train", "validation", "test")
@@ -23,15 +22,6 @@ class ScoredOn(Section):
     """Settings are chosen with `score_on = "validation"`, which leaves the test data unread."""
 
     score_on: Annotated[Literal["validation", "test"], AnyCase] = "test"
-
-
-A = TypeVar("A", bound=Section)
-
-
-def read_arguments(schema: type[A], config: Config) -> A:
-    table = create_model("Table", __base__=Section, arguments=(schema, ...))  # for errors' names
-    found: Any = validate(table, {"arguments": config.arguments})
-    return found.arguments
 
 
 def generator(config: Config, part: str) -> np.random.Generator:

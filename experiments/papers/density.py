@@ -9,7 +9,7 @@ from pydantic import Field
 from scipy.stats import multivariate_normal
 
 from experiments.configuration.extras import require
-from experiments.configuration.schema import Config
+from experiments.configuration.schema import Config, read_arguments
 from experiments.data.sources import load_data
 from experiments.papers import common
 from experiments.papers.side_by_side import Scores, SideBySide, square_grid
@@ -84,7 +84,7 @@ class Density(SideBySide):
     def __init__(
         self, config: Config, parts: Mapping[str, np.ndarray], labels: Sequence[str]
     ) -> None:
-        self.arguments = arguments = common.read_arguments(Arguments, config)
+        self.arguments = arguments = read_arguments(Arguments, config)
         if set(arguments.models) == {"flow_matching"} and config.audit.count:
             raise SettingsError("flow matching has no solve to audit; set audit.count=0")
         points, self.labels = parts["train"], labels

@@ -12,13 +12,12 @@ import optax
 from jaxtyping import Array, PRNGKeyArray, PyTree
 from pydantic import Field
 
-from experiments.configuration.schema import Config
+from experiments.configuration.schema import Config, read_arguments
 from experiments.papers import block_costs
 from experiments.papers.common import (
     ScoredOn,
     class_scores,
     each,
-    read_arguments,
     scoring_options,
 )
 from experiments.papers.digit_data import distort, load_digits

@@ -10,10 +10,9 @@ import numpy as np
 from jaxtyping import Array, PyTree
 from pydantic import Field, field_validator
 
-from experiments.configuration.schema import Config
+from experiments.configuration.schema import Config, read_arguments
 from experiments.papers.common import (
     network_settings,
-    read_arguments,
 )
 from experiments.tasks import Task
 from neuralode.auditing import relative_error

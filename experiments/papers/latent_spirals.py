@@ -8,13 +8,12 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 from pydantic import Field
 
-from experiments.configuration.schema import Config
+from experiments.configuration.schema import Config, read_arguments
 from experiments.papers.common import (
     ScoredOn,
     each,
     generator,
     network_settings,
-    read_arguments,
     scoring_options,
 )
 from experiments.papers.rnn_forecaster import RNNForecaster, next_point_loss

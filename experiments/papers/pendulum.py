@@ -11,7 +11,7 @@ from pydantic import Field
 from scipy.integrate import solve_ivp
 
 import neuralode
-from experiments.configuration.schema import Config
+from experiments.configuration.schema import Config, read_arguments
 from experiments.papers import common
 from experiments.papers.side_by_side import Scores, SideBySide
 from neuralode.models.mlp import MLPField
@@ -71,7 +71,7 @@ def long_swing(field: Any, start: Array, **options: Any) -> Array:
 
 class Pendulum(SideBySide):
     def __init__(self, config: Config) -> None:
-        arguments = common.read_arguments(Arguments, config)
+        arguments = read_arguments(Arguments, config)
         network = common.network_settings(config)
         train, test = (
             swings(arguments.series, arguments.noise, common.generator(config, part))

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 from pydantic import Field
 
-from experiments.configuration.schema import Config
+from experiments.configuration.schema import Config, read_arguments
 from experiments.papers import common
 from experiments.papers.side_by_side import Scores, SideBySide, square_grid
 from neuralode.models.mlp import MLPField
@@ -60,7 +60,7 @@ def follow(model: Regressor, x: Array, **options: Any) -> dict[str, Array]:
 
 class Rings(SideBySide):
     def __init__(self, config: Config) -> None:
-        arguments = common.read_arguments(Arguments, config)
+        arguments = read_arguments(Arguments, config)
         extra = {"plain": 0, "augmented": arguments.extra}
         network = common.network_settings(config)
         models: dict[str, Regressor] = {

@@ -10,14 +10,13 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 from optax import softmax_cross_entropy_with_integer_labels as cross_entropy
 from pydantic import Field
 
-from experiments.configuration.schema import Config
+from experiments.configuration.schema import Config, read_arguments
 from experiments.papers.common import (
     ScoredOn,
     class_scores,
     each,
     generator,
     network_settings,
-    read_arguments,
     scoring_options,
 )
 from experiments.papers.vowel_data import Utterances, find_training_file, read_split, thinned

@@ -8,6 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+MAX_VALUES_SHOWN = 24
 _COLUMNS: list[tuple[str, str, Callable[[Any], str]]] = [
     ("train\nloss", "train_loss", "{:.5g}".format),
     ("test\nloss", "test_loss", "{:.4g}".format),
@@ -17,12 +18,13 @@ _COLUMNS: list[tuple[str, str, Callable[[Any], str]]] = [
     ("compile\ns", "compile_seconds", "{:.1f}".format),
     ("step\nms", "step_seconds", lambda seconds: f"{1e3 * seconds:.2f}"),
     ("memory\nMB", "memory_bytes", lambda size: f"{size / 1e6:.2f}"),
+    ("engine", "backend", str),
 ]
 
 
 def print_summary(summary: Mapping[str, Any], folder: Path) -> None:
     console = Console(markup=False, emoji=False, highlight=False)
-    console.width = max(console.width, 100)  # a wrapped line is better than a shortened number
+    console.width = max(console.width, 108)  # a wrapped line is better than a shortened number
     table = Table("method", box=box.SIMPLE_HEAD, padding=0, show_edge=False)
     for title, _, _ in _COLUMNS:
         table.add_column(title, justify="right")
@@ -45,17 +47,34 @@ def _notes(row: Mapping[str, Any]) -> list[str]:
         for part in ("train", "test")
         if row.get(f"{part}_rmse") is not None
     ]
+    if row.get("short_rmse") is not None:
+        naive = row["short_baseline_rmse"]
+        scores.append(f"short-horizon RMSE {row['short_rmse']:.5g} (naive {naive:.4g})")
     if row.get("parameters") and scores:
         scores.append(f"sum of squares {row['train_sum_of_squares']:.5g}")
-    values = [f"{name} = {_numbers(value)}" for name, value in row.get("parameters", {}).items()]
+    values = [f"{name} = {text}" for name, text in estimates(row).items()]
+    skipped = [f"{row['skipped_steps']} steps had no gradient"] if row.get("skipped_steps") else []
     findings = [f"{name} = {_numbers(value)}" for name, value in row.get("findings", {}).items()]
-    return [", ".join(parts) for parts in (scores, values) if parts] + findings
+    lines = [", ".join(parts) for parts in (values, scores) if parts]
+    return lines + row.get("remarks", []) + skipped + findings
 
 
-def _numbers(value: Any) -> str:
+def estimates(row: Mapping[str, Any]) -> dict[str, str]:
+    """Each parameter as text, with its standard error if it has one."""
+    errors = row.get("standard_errors", {})
+    return {
+        name: _numbers(value) + (f" ± {_numbers(errors[name], 3)}" if errors.get(name) else "")
+        for name, value in (row.get("parameters") or {}).items()
+    }
+
+
+def _numbers(value: Any, digits: int = 5) -> str:
     if value is None:  # as JSON holds a value that is not finite
         return "-"
-    return f"[{', '.join(map(_numbers, value))}]" if isinstance(value, list) else f"{value:.5g}"
+    if not isinstance(value, list):
+        return f"{value:.{digits}g}" if isinstance(value, int | float) else str(value)
+    shown = [_numbers(item, digits) for item in value[:MAX_VALUES_SHOWN]]
+    return f"[{', '.join(shown + ['...'] * (len(value) > len(shown)))}]"
 
 
 def printable(text: str) -> str:

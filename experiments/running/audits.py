@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from neuralode.auditing import reference_gradient, relative_error
-from neuralode.auditing.calling import MONITOR
+from neuralode.auditing.calling import MONITOR, engines
 from neuralode.auditing.leaves import named_leaves, norm
 from neuralode.settings.training import FULL_BATCH, LoopSettings
 from neuralode.training.checkpoint import Position
@@ -50,8 +50,8 @@ class Auditor:
             return None
         return {"gradient_error": relative_error(gradient, reference), "gradient_norm": size}
 
-    def count_work(self, params: PyTree, options: Mapping[str, Any]) -> dict[str, float]:
-        """Steps and field evaluations of one gradient, as means over the examples."""
+    def count_work(self, params: PyTree, options: Mapping[str, Any]) -> dict[str, Any]:
+        """Steps and field evaluations of one gradient, for each example, and its engine."""
         counters = np.zeros(2, np.uint32), np.int32(0)
         differentiate = jit_for_one_use(eqx.filter_value_and_grad(self._loss))
         with MONITOR.listening() as passes:
@@ -65,7 +65,7 @@ class Auditor:
             for name in ("steps", "rejected", "evaluations"):
                 key = f"{found.phase}_{name}"
                 work[key] = work.get(key, 0.0) + getattr(found, name) / found.samples
-        return work
+        return {**work, "backend": engines(passes)}
 
     def _loss(self, params: PyTree, batch: PyTree, seed: Any, step: Any, **options: Any) -> Array:
         return self.objective.mean_loss(params, batch, step_key(seed, step), **options)

@@ -1,21 +1,21 @@
 """The folder of a run, which only the config that made it may write to."""
 
 import hashlib
-import itertools
 import json
 import math
+import os
 import platform
-from collections.abc import Callable
+import zipfile
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from experiments.configuration.loading import with_paths
 from experiments.configuration.schema import Config
+from experiments.running.claiming import LOCK
 from neuralode.settings.differences import first_difference
 from neuralode.settings.importing import split_path
-from neuralode.settings.validation import SettingsError
-from neuralode.storage.files import CHECKPOINT_FILE, atomic_write
+from neuralode.storage.files import CHECKPOINT_FILE, MODEL_FILE, atomic_write
 
 FORMAT_VERSION = 1
 _PACKAGES = {"neuralode", "jax", "jaxlib", "equinox", "diffrax", "optax", "numpy", "pandas"}
@@ -24,17 +24,6 @@ _PACKAGES = {"neuralode", "jax", "jaxlib", "equinox", "diffrax", "optax", "numpy
 def write_json(path: Path, value: Any) -> None:
     with atomic_write(path) as file:
         file.write(json.dumps(_finite(value), indent=2, allow_nan=False).encode() + b"\n")
-
-
-def choose_folder(out: Path | None, name: str, conflict: Callable[[Path], str | None]) -> Path:
-    """`out`, or else the first of `runs/NAME`, `runs/NAME-2`, ... that has no conflict."""
-    for number in itertools.count(1):
-        folder = out or Path("runs", name if number == 1 else f"{name}-{number}")
-        if not (reason := "is a file" if folder.is_file() else conflict(folder)):
-            break
-        if out:
-            raise SettingsError(f"{folder} {reason}; it is untouched, so choose another --out")
-    return folder
 
 
 def record_run(folder: Path, config: Config) -> None:
@@ -55,7 +44,7 @@ def _identity(config: Config) -> dict[str, Any]:
     def known_as(key: str, given: str) -> str:
         file = given if key.startswith("data.") else split_path(given)[0]
         if Path(file).is_dir() and file == given:
-            return "a folder"  # its task identifies the data that it reads there
+            return f"a folder with checksum {_folder_checksum(Path(file))}"
         if Path(file).is_file():
             return given.replace(file, f"a file with checksum {_checksum(Path(file))}")
         return given
@@ -66,6 +55,49 @@ def _identity(config: Config) -> dict[str, Any]:
 def _checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:12]
+
+
+def _folder_checksum(folder: Path) -> str:
+    """Of every file below it, apart from hidden ones and what runs have written."""
+    found = []
+    for parent, folders, files in os.walk(folder):
+        is_output = LOCK in files or "run.json" in files
+        unseen = ("runs", "__pycache__")
+        folders[:] = [x for x in folders if x[0] != "." and x not in unseen and not is_output]
+        paths = [Path(parent, name) for name in files if name[0] != "." and not is_output]
+        found += [
+            f"{p.relative_to(folder).as_posix()} {_checksum(p)}" for p in paths if p.is_file()
+        ]
+    return hashlib.sha256(repr(sorted(found)).encode()).hexdigest()[:12]
+
+
+def read_result(path: Path) -> dict[str, Any] | None:
+    """A JSON file that a run wrote, or None if it is missing or damaged and must be made again."""
+    try:
+        values = json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
+    return values if isinstance(values, dict) and {"methods", "failure"} & set(values) else None
+
+
+def is_whole_archive(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except Exception:  # a flipped bit makes zipfile raise nearly anything
+        return False
+
+
+def is_finished(folder: Path) -> bool:
+    """Whether the run has written all of its results, and they are whole."""
+    summary = read_result(folder / "summary.json")
+    if not (summary and (folder / "report.html").exists()):
+        return False
+    return all(
+        read_result(folder / name / "result.json")
+        and (row["failure"] or is_whole_archive(folder / name / MODEL_FILE))
+        for name, row in summary["methods"].items()
+    )
 
 
 def run_conflict(config: Config, folder: Path) -> str | None:
@@ -83,7 +115,12 @@ def run_conflict(config: Config, folder: Path) -> str | None:
     if version != FORMAT_VERSION:
         return f"holds a run in format version {version}, and this is version {FORMAT_VERSION}"
     started = any(folder.glob(f"*/{CHECKPOINT_FILE}")) or (folder / "summary.json").exists()
-    difference = first_difference(before, _identity(config)) if started else None
+    if not started:
+        return None
+    now = _identity(config)
+    if before["data"]["path"] == "a folder":  # as 0.2.0 wrote it; the checkpoints know its data
+        now["data"]["path"] = str(now["data"]["path"]).partition(" with checksum")[0]
+    difference = first_difference(before, now)
     return difference and f"holds another run ({difference})"
 
 

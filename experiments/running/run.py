@@ -1,5 +1,6 @@
 """Runs a config: trains with each gradient method from the same start, and writes the results."""
 
+import contextlib
 import json
 import math
 from functools import partial
@@ -13,9 +14,11 @@ from jaxtyping import PyTree
 from experiments.configuration.schema import Config, method_label
 from experiments.report import write_report
 from experiments.running.audits import Auditor
+from experiments.running.claiming import claim_folder
 from experiments.running.folder import (
     FORMAT_VERSION,
-    choose_folder,
+    is_whole_archive,
+    read_result,
     record_run,
     run_conflict,
     write_json,
@@ -39,7 +42,13 @@ def run(config: Config, out_dir: str | Path) -> dict[str, Any]:
 
     Under `jax.distributed` every process calls this, and only process 0 writes and gets results.
     """
-    folder = choose_folder(Path(out_dir), "", partial(run_conflict, config))
+    claim = claim_folder(Path(out_dir), "", partial(run_conflict, config))
+    with claim if is_leader() else contextlib.nullcontext(Path(out_dir)) as folder:
+        return run_in(config, folder)
+
+
+def run_in(config: Config, folder: Path) -> dict[str, Any]:
+    """As `run`, in a folder that is already claimed."""
     task, wide = make_task(config, folder / method_label(config.methods[0]) / CHECKPOINT_FILE)
     settings, tolerances = task.settings(config)
     backward_only = {"backsolve", "reversible"}.intersection(config.methods)
@@ -67,6 +76,8 @@ def run(config: Config, out_dir: str | Path) -> dict[str, Any]:
             **settings.model_dump(mode="json", exclude={"gradient"}),
             **tolerances.model_dump(mode="json", exclude={"gradient"}),
         }
+        if not config.data.inputs:
+            summary["settings"].pop("interpolation", None)
         write_json(folder / "summary.json", summary)
         _draw(folder, task, results, summary)
     write_report(folder)
@@ -101,16 +112,17 @@ def _finish(
 ) -> dict[str, Any]:
     """Saves the model and measures it, unless that was done before."""
     history, result = trained.history, folder / "result.json"
-    if result.exists() and (folder / MODEL_FILE).exists() and not trained.steps_now:
-        earlier = json.loads(result.read_bytes())
-        if not (earlier["failure"] or trained.failure):
-            return earlier
+    earlier = read_result(result)
+    finished = earlier and not earlier["failure"] and is_whole_archive(folder / MODEL_FILE)
+    if earlier and finished and not trained.steps_now:
+        return earlier
     if trained.params is not None:
         task.save(trained, folder / MODEL_FILE)
     errors = [found["gradient_error"] for found in history.probes.values()]
     row = {
         "steps": len(history.loss),
         "devices": trained.devices,
+        "skipped_steps": len(history.skipped),
         "gradient_error": max(
             filter(math.isfinite, errors) if trained.failure else errors, default=None
         ),
@@ -119,6 +131,8 @@ def _finish(
         "compile_seconds": sum(history.compile_seconds.values()),
         "memory_bytes": history.memory_bytes,
     }
+    if len(history.start_losses) > 1:
+        row["start_losses"] = history.start_losses
     if trained.failure:
         row |= {"train_loss": None, "test_loss": None, "failure": trained.failure}
     else:
@@ -148,7 +162,8 @@ def _draw(folder: Path, task: Task, results: dict[str, Trained], summary: dict[s
     figures = curve_figures(
         {f"{m} (failed)" if t.failure else m: t.history for m, t in results.items()}
     )
-    finished = {m: t.params for m, t in results.items() if not summary["methods"][m]["failure"]}
+    rows = summary["methods"]
+    finished = {m: t.params for m, t in results.items() if not (t.failure or rows[m]["failure"])}
     if finished:
         figures |= task.figures(finished)
     for name, figure in figures.items():

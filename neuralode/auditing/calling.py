@@ -64,6 +64,11 @@ def draws_random_numbers(
     return uses_random_keys(program(arrays).jaxpr)
 
 
+def engines(passes: list[Work]) -> str | None:
+    """The engine that ran these passes, or both if they differ."""
+    return "+".join(sorted({work.backend for work in passes})) or None
+
+
 class _Listener:
     """One monitor for all calls: a new one each time would be compiled each time."""
 

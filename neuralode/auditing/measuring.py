@@ -10,7 +10,7 @@ import equinox as eqx
 import jax
 from jaxtyping import Array, PyTree
 
-from neuralode.auditing.calling import MONITOR, Loss, call
+from neuralode.auditing.calling import MONITOR, Loss, call, engines
 from neuralode.auditing.compiling import compile_program
 from neuralode.auditing.leaves import widened
 from neuralode.auditing.results import MethodResult
@@ -68,6 +68,7 @@ def measure(
         gradient=gradient,
         forward_evaluations=counts.get("forward"),
         backward_evaluations=counts.get("backward"),
+        backend=engines(passes),
         seconds=min(runs),
         compile_seconds=compile_seconds,
         memory_bytes=memory and memory.temp_size_in_bytes,

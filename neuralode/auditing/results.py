@@ -26,6 +26,7 @@ class MethodResult:
     seconds: float | None = None  # for one value and gradient
     compile_seconds: float | None = None
     memory_bytes: int | None = None  # the compiled program's working memory
+    backend: str | None = None  # the engine that ran it
 
     @property
     def ok(self) -> bool:
@@ -93,6 +94,7 @@ class Audit:
             "time",
             "compile",
             "memory",
+            "engine",
         ]
         return [header] + [
             [
@@ -104,6 +106,7 @@ class Audit:
                 _cell(result.seconds, "{:,.2f} ms", 1e3),
                 _cell(result.compile_seconds, "{:.1f} s"),
                 _cell(result.memory_bytes, "{:,.1f} kB", 1e-3),
+                result.backend or "-",
             ]
             for name, result in self.methods.items()
         ]

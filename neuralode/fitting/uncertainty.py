@@ -54,10 +54,19 @@ def why_no_uncertainty(study: Study, params: PyTree) -> str | None:
 def estimate(study: Study, objective: Objective, params: PyTree) -> Uncertainty:
     batch, x = whole_series(study), flatten(params)
     options = solve_options(study.settings, study.settings.solver, "adjoint")
-    with study.precision():
-        residuals, jacobian = linearise(objective, x, batch, options)
     real = np.asarray(batch.weights) > 0
-    residuals, jacobian = residuals * real.sum() ** 0.5, jacobian * real.sum() ** 0.5
+
+    def at(x: np.ndarray) -> tuple[np.ndarray, sparse.csr_array]:
+        with study.precision():
+            residuals, jacobian = linearise(objective, x, batch, options)
+        return residuals * real.sum() ** 0.5, jacobian * real.sum() ** 0.5
+
+    def stiffening(move: np.ndarray) -> float:
+        """The loss's true curvature along `move`, over that of the linear picture."""
+        ahead, behind = (r @ (slopes @ move) for r, slopes in map(at, (x + move, x - move)))
+        return float((ahead - behind) / 2 / np.sum((jacobian @ move) ** 2))
+
+    residuals, jacobian = at(x)
     lengths = np.sqrt(jacobian.power(2).sum(axis=0))
     live = np.flatnonzero(lengths > 0)
     normalised = jacobian[:, live] @ sparse.diags_array(1 / lengths[live])
@@ -88,7 +97,7 @@ def estimate(study: Study, objective: Objective, params: PyTree) -> Uncertainty:
     axes[live] = whitening @ factor / lengths[live, None]
     determined = np.zeros(len(x), bool)
     determined[live] = (directions[:, ~curved] ** 2).sum(axis=1) < FLAT_SHARE
-    axes, standard = _within_reason(axes, _logarithmic(study, params))
+    axes, standard = _within_reason(axes, _logarithmic(study, params), stiffening)
     standard = np.where(determined & (freedom > 0), standard, np.inf)
     return Uncertainty(axes, standard, max(freedom, 1), spread, levels)
 
@@ -100,16 +109,24 @@ def _logarithmic(study: Study, params: PyTree) -> np.ndarray:
     return np.concatenate([[], *positive]).astype(int)
 
 
-def _within_reason(axes: np.ndarray, logarithmic: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The axes and the standard errors, with `WIDEST_LOG` applied to what exceeds it."""
+def _within_reason(
+    axes: np.ndarray, logarithmic: np.ndarray, stiffening: Callable[[np.ndarray], float]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The axes and the standard errors, shortened where the linear picture goes too far.
+
+    It also does so at a fold, as where two rates could swap roles and happen to be equal.
+    """
     before = np.linalg.norm(axes, axis=1)
-    if not len(free := logarithmic[before[logarithmic] > WIDEST_LOG]):
+    if not len(wide := logarithmic[before[logarithmic] > 1]):
         return axes, before
-    _, sizes, turns = np.linalg.svd(axes[free] / WIDEST_LOG)
-    axes = axes @ turns.T / np.hypot(1, np.pad(sizes, (0, len(turns) - len(sizes))))
+    _, sizes, turns = np.linalg.svd(axes[wide])
+    axes = axes @ turns.T
+    for number, size in enumerate(sizes[sizes > 1]):
+        ratio = stiffening(axes[:, number] * NUDGE / size) if size < WIDEST_LOG else 1
+        axes[:, number] /= np.sqrt(np.fmax(ratio, 1) + (size / WIDEST_LOG) ** 2)
     after = np.linalg.norm(axes, axis=1)
-    still_free = free[after[free] > 1]
-    after[still_free] = before[still_free]
+    free = wide[after[wide] > WIDEST_LOG / 2]
+    after[free] = before[free]
     return axes, after
 
 

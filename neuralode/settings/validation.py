@@ -87,7 +87,7 @@ def _describe(problem: Mapping[str, Any], schema: type[BaseModel], values: Any) 
             values = values[part]
     key, given = ".".join(path), problem["input"]
     if problem["type"] == "extra_forbidden":
-        return f"unknown key {key!r}; {_suggest_key(key, dotted_keys(schema))}"
+        return f"unknown key {key[:200]!r}; {_suggest_key(key[:200], dotted_keys(schema))}"
     if problem["type"] == "literal_error":
         choices = re.findall(r"'([^']*)'", problem["ctx"]["expected"])
         return f"{key} cannot be {given!r:.60}; {suggest(given, choices)}"

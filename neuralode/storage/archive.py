@@ -35,7 +35,9 @@ def read_archive(path: Path, *kinds: str) -> tuple[dict[str, Any], Arrays]:
             header = json.loads(arrays.pop("header").tobytes())
             kind, version = header["kind"], header["version"]
         except Exception:  # a flipped bit makes zipfile and NumPy raise nearly anything
-            raise StorageError(f"{path} is damaged, or is not a neuralode {kinds[0]}") from None
+            raise StorageError(
+                f"{path} is damaged, or is not a neuralode {kinds[0]}; it is untouched"
+            ) from None
     if kind not in kinds:
         raise StorageError(f"{path} is a {kind}, not a {kinds[0]}")
     if version != FORMAT_VERSION:

@@ -79,6 +79,8 @@ def save_checkpoint(path: Path, identity: Any, position: Position, history: Hist
 def load_checkpoint(path: Path, identity: Any, like: Position) -> tuple[Position, History, Any]:
     """Also gives the identity as it was first written."""
     header, arrays = read_archive(path, "checkpoint")
+    if not {"loss", "seconds"} <= set(arrays):
+        raise StorageError(f"{path} is damaged; delete it to train again")
     if difference := first_difference(header["identity"], json.loads(json.dumps(identity))):
         raise StorageError(
             f"{path} belongs to another run ({difference}); it is untouched, so choose another "

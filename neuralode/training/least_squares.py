@@ -24,8 +24,11 @@ ROUND_STEPS = 100
 LEAST_GAIN = 1e-12  # as a share of the loss: a step that promises less ends the search
 LEAST_MOVE = 1e-11  # in units; on exact data, shorter steps only chase the solver's error
 # With large residuals the trust region can stay tiny for good. A round then ends, and the next
-# starts wide again; if a whole round gains next to nothing, the search is over.
+# starts wide again, with the curvature that Gauss-Newton leaves out. If a whole round gains next to
+# nothing, the search is over.
 CRAWL_STEPS, CRAWL_GAIN, LEAST_ROUND_GAIN = 3, 1e-5, 1e-7
+MOST_UNKNOWNS_CURVED = 50  # that curvature costs an evaluation for each
+NUDGE = 1e-4  # in units
 INSIDE = 1e-9  # in units; SciPy's first step from a point on a bound would be far too short
 RIDGE = 1e-10  # SciPy takes no Gauss-Newton step unless the Jacobian has full rank
 MOST_DENSE_ENTRIES = 5_000_000
@@ -107,7 +110,8 @@ class LeastSquares:
         for stage in stages:
             before, left = end, self.budgets[stage]
             while left > 0:
-                end = next(self._recorded, None) or self._round(stage, np.array(end.x), left)
+                again = end is not before
+                end = next(self._recorded, None) or self._round(stage, np.array(end.x), left, again)
                 left = 0 if end.converged or end.unsolvable else left - end.steps
             # An easier stage may be unsolvable where the real problem is not, as when a segment
             # starts from a noisy value outside the field's domain.
@@ -115,12 +119,15 @@ class LeastSquares:
                 end = before
         return end
 
-    def _round(self, stage: int, start: np.ndarray, steps: int) -> Round:
+    def _round(self, stage: int, start: np.ndarray, steps: int, again: bool) -> Round:
         batch = self.objective.stages[stage].batches(self.position.step)
         room = np.minimum(INSIDE * np.nan_to_num(self.units, nan=1), (self.upper - self.lower) / 4)
         origin = np.clip(start, self.lower + room, self.upper - room)
         best = last = self._evaluate(origin, batch, origin, math.inf)
         units, converged, losses, taken = self._units(best), True, [best.loss], 1
+        damping = sparse.csr_array((len(units), len(units)))
+        if again and len(units) <= MOST_UNKNOWNS_CURVED:
+            damping = self._left_out_curvature(best, batch, units)
 
         def residuals(move: np.ndarray) -> np.ndarray:
             nonlocal best, last, converged, taken
@@ -147,7 +154,7 @@ class LeastSquares:
         def jacobian(move: np.ndarray) -> np.ndarray | sparse.csr_array:
             scaled = last.jacobian @ sparse.diags_array(units)
             ridge = RIDGE * (abs(scaled).max() or 1) * sparse.eye_array(len(units))
-            whole = sparse.vstack([scaled, ridge], format="csr")
+            whole = sparse.vstack([scaled, damping + ridge], format="csr")
             mostly_zeros = math.prod(whole.shape) > max(MOST_DENSE_ENTRIES, 10 * whole.nnz)
             return whole if mostly_zeros else whole.toarray()
 
@@ -186,6 +193,19 @@ class LeastSquares:
                 time.perf_counter() - sum(history.compile_seconds.values()) - began
             )
         return point
+
+    def _left_out_curvature(
+        self, point: _Point, batch: PyTree, units: np.ndarray
+    ) -> sparse.csr_array:
+        """The root of the convex part of `sum(r * r'')`, in units, by differences."""
+        nudges = np.where(self.upper - point.x > point.x - self.lower, NUDGE, -NUDGE)
+        rows = []
+        for nudge, move in zip(nudges, np.diag(nudges * units)):
+            near = linearise(self.objective, point.x + move, batch, self.options, self.position.key)
+            rows.append(point.residuals @ (near[1] - point.jacobian) * units / nudge)
+        curvature = np.nan_to_num(rows, posinf=0, neginf=0)
+        sizes, axes = np.linalg.eigh((curvature + curvature.T) / 2)
+        return sparse.csr_array(axes * np.sqrt(sizes.clip(0)) @ axes.T)
 
     def _units(self, point: _Point) -> np.ndarray:
         """Where none is given, the change that would move the residuals by their own size."""

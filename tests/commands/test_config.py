@@ -1,8 +1,11 @@
 """Configs, overrides and the command line, up to the point where training would begin."""
 
+import contextlib
 import json
+import signal
 import subprocess
 import sys
+import time
 import tomllib
 from pathlib import Path
 
@@ -10,7 +13,9 @@ import pytest
 
 from experiments.configuration import schema
 from experiments.configuration.loading import bundled_configs, load_config
-from experiments.running.folder import choose_folder, record_run, run_conflict
+from experiments.running.claiming import claim_folder
+from experiments.running.folder import record_run, run_conflict
+from experiments.running.interrupts import insistent_interrupts
 from experiments.train import main
 from neuralode.settings.validation import dotted_keys
 
@@ -103,7 +108,8 @@ def test_lists_and_copies_but_never_over_a_file(capsys):
 def test_a_changed_config_or_file_gets_a_new_folder_and_a_moved_file_does_not(capsys):
     def folder_for(*overrides):
         config = load_config("spiral", ["data.path=levels.csv", *overrides])
-        return choose_folder(None, "a", lambda folder: run_conflict(config, folder))
+        with claim_folder(None, "a", lambda folder: run_conflict(config, folder)) as folder:
+            return folder
 
     record_run(folder_for(), load_config("spiral", ["data.path=levels.csv"]))
     Path("runs/a/summary.json").write_text("{}")
@@ -115,6 +121,40 @@ def test_a_changed_config_or_file_gets_a_new_folder_and_a_moved_file_does_not(ca
     assert json.loads(Path("runs/a/config.json").read_text())["seed"] == 0
     Path("levels.csv").write_text("time,level\n0,1\n1,3\n")
     assert folder_for() == Path("runs/a-2")
+
+
+def test_runs_started_together_never_share_a_folder(capsys):
+    with claim_folder(None, "a", lambda folder: None) as first:
+        with claim_folder(None, "a", lambda folder: None) as second:
+            assert (first, second) == (Path("runs/a"), Path("runs/a-2"))
+        assert main(["spiral", "--out=runs/a"]) == 2
+    assert "in use by another command" in capsys.readouterr().err
+
+
+def test_a_folder_of_data_is_known_by_its_contents():
+    config = load_config("digits", ["data.path=."])
+    record_run(Path("out"), config)
+    Path("out/summary.json").write_text("{}")
+    assert run_conflict(config, Path("out")) is None
+    Path("levels.csv").write_text("time,level\n0,1\n1,3\n")
+    assert "data.path was" in run_conflict(config, Path("out"))
+
+
+def test_an_interrupt_that_is_swallowed_comes_again():
+    naps = iter(range(1, 1000))
+    with pytest.raises(KeyboardInterrupt), insistent_interrupts():
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+        while next(naps, None):
+            time.sleep(0.01)
+    assert next(naps, None)
+
+
+@pytest.mark.parametrize("part", ["a.", '"a" . '])
+def test_an_endless_key_is_refused(part):
+    Path("deep.toml").write_text(part * 100_000 + "b = 1")
+    with pytest.raises(ValueError, match="more than 32 parts"):
+        load_config("deep.toml")
 
 
 def test_someone_elses_results_are_not_overwritten():
@@ -131,7 +171,7 @@ def test_every_package_is_installed():
 
 def test_every_key_is_documented():
     manual = "".join(
-        (ROOT / "docs" / page).read_text() for page in ("experiments.md", "fitting.md")
+        (ROOT / "docs" / page).read_text() for page in ("experiments.md", "fitting.md", "data.md")
     )
     names = {key.rpartition(".")[2] for key in dotted_keys(schema.Config)}
     assert [n for n in names if not any(f"{a}{n}`" in manual for a in "`.")] == []

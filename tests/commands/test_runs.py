@@ -15,7 +15,6 @@ from experiments.configuration.loading import load_config
 from experiments.reporting.table import print_summary
 from experiments.running.run import run
 from experiments.tasks import make_task
-from neuralode import Fit
 from neuralode.settings.training import solve_options
 from neuralode.training import train
 
@@ -28,7 +27,7 @@ def fitted(name, *overrides):
     with jax.enable_x64(wide):
         trained = train(task.objective, settings, solve_options(tolerances, "tsit5", "adjoint"))
     assert trained.failure is None
-    return Fit(task.study, trained.params)
+    return task.fit(trained.params)
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +40,10 @@ def test_theophylline_reaches_the_pooled_fit(theoph):
 
 
 def test_subject_4_matches_the_values_that_r_prints(theoph):
-    found = fitted("theophylline_subject4").parameters
+    result = fitted("theophylline_subject4")
+    found, errors = result.parameters, result.standard_errors
+    relative = [errors[name] / found[name] for name in ("ke", "ka", "Cl")]
+    assert relative == pytest.approx([0.2257, 0.2297, 0.1448], abs=2e-4)
     logs = np.log([found["ke"], found["ka"], found["Cl"]])
     assert logs == pytest.approx([-2.4365, 0.1583, -3.2861], abs=2e-4)
 
@@ -175,3 +177,10 @@ def test_a_config_names_a_users_solver_and_method(tmp_path, monkeypatch):
     Path("own_parts.py").write_text(PARTS + "# edited")
     with pytest.raises(ValueError, match="holds another run"):
         run(config, "run")
+
+
+@pytest.mark.usefixtures("theoph")
+def test_phenobarbital_matches_the_closed_form_fit():
+    result = fitted("phenobarb")
+    assert result.parameters == pytest.approx({"k": 0.0049439, "V": 0.99933}, rel=2e-5)
+    assert result.standard_errors == pytest.approx({"k": 0.000383, "V": 0.0280}, rel=2e-3)

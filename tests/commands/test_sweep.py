@@ -99,6 +99,8 @@ def test_nothing_is_overwritten(command, started, tmp_path, capsys):
         (["solver.rtoll=1e-3,1e-4"], "did you mean 'solver.rtol'"),
         (["solver.name=tsit5,dopri"], "solver.name cannot be 'dopri'"),
         (["solver.rtol=[1e-3,1e-4]"], "leave out the brackets"),
+        (["arguments.noet=a,b"], "did you mean 'arguments.note'"),
+        (["task=experiments.papers.rings:Rings", "arguments={extre=1}"], "'arguments.extra'"),
         (["seed=0,,1"], "empty value"),
         (["seed=0", "seed=1"], "given twice"),
         (["seed=0..999999999999"], "over the limit"),
