@@ -26,7 +26,10 @@ STATIONARY = 1e-4
 class Auditor:
     """A `probe` for the loop. All audits use the first batch of the last stage."""
 
-    def __init__(self, objective: Objective, settings: LoopSettings, count: int) -> None:
+    def __init__(
+        self, objective: Objective, settings: LoopSettings, count: int, solver: object = "tsit5"
+    ) -> None:
+        self.solver = solver
         self.objective = objective
         self.batch = objective.stages[-1].batches(0)
         self.full_batch = settings.optimiser in FULL_BATCH
@@ -42,7 +45,9 @@ class Auditor:
         params = eqx.combine(jax.device_get(position.state.params), self.objective.params)
         counters = position.key, np.int32(position.step)
         try:
-            reference = reference_gradient(self._loss, params, self.batch, *counters)
+            reference = reference_gradient(
+                self._loss, params, self.batch, *counters, solver=self.solver
+            )
         except RuntimeError:  # no reference exists where even the tight solve fails
             return None
         size = math.hypot(*map(norm, named_leaves(reference).values()))

@@ -26,6 +26,7 @@ from experiments.running.folder import (
 from experiments.running.metrics import curve_figures, metrics_writer, save_figure
 from experiments.tasks import Task, make_task
 from neuralode.core.failures import failure_reason
+from neuralode.settings.importing import import_part
 from neuralode.settings.training import FULL_BATCH, solve_options
 from neuralode.settings.validation import SettingsError
 from neuralode.storage.archive import StorageError
@@ -60,7 +61,7 @@ def run_in(config: Config, folder: Path) -> dict[str, Any]:
         record_run(folder, config)
 
     summary: dict[str, Any] = {"version": FORMAT_VERSION, "methods": {}}
-    auditor = Auditor(task.objective, settings, config.audit.count)
+    auditor = Auditor(task.objective, settings, config.audit.count, import_part(config.solver.name))
     results: dict[str, Trained] = {}
     with jax.enable_x64(wide):
         for method in config.methods:

@@ -13,6 +13,7 @@ from neuralode.auditing.calling import CONTRACT, MONITOR, Loss, LossError, call
 from neuralode.auditing.compiling import compile_program
 from neuralode.auditing.leaves import as_parameters, widened
 from neuralode.core.failures import failure_reason
+from neuralode.stepping.tableau import find_tableau
 
 RTOL = 1e-9
 ATOL = 1e-12
@@ -64,8 +65,9 @@ class Reference:
     ) -> "Reference":
         """Tighten the `given` options, using one solve to learn the span of time."""
         dtmax = np.asarray(np.inf if given.get("dtmax") is None else given["dtmax"], float)
+        solver = given.get("solver", "tsit5")
         options = given | {
-            "solver": "tsit5",
+            "solver": solver if find_tableau(solver).implicit else "tsit5",
             "gradient": "adjoint",
             "rtol": RTOL,
             "dt": None,

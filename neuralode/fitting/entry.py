@@ -65,6 +65,9 @@ def fit(
     result = Fit(study, trained.params, trained.history.loss, objective)
     if trained.failure:
         raise TrainingError(f"training failed {trained.failure}", result)
+    if skipped := len(trained.history.skipped):
+        message = f"{skipped} steps were skipped, as their solves were too sensitive for a gradient"
+        warnings.warn(message, stacklevel=2)
     if chosen.optimiser in FULL_BATCH and chosen.steps and not trained.converged:
         warnings.warn(f"{chosen.optimiser} had not converged; raise steps", stacklevel=2)
     return result

@@ -115,7 +115,8 @@ def _stages(study: Study) -> list[Stage]:
         windows, segment = beginnings(study.fitted, horizon), settings.segment
         # The same change to the field moves a longer run further, so the steps shrink with it.
         rate = min(1.0, FULL_RATE_SEGMENTS * segment / windows.lengths.mean()) if segment else 1.0
-        return Stage(_batches(study, windows, settings.batch_size, None, likelihood), share, rate)
+        batches = _batches(study, windows, settings.batch_size, None, likelihood)
+        return Stage(batches, share, rate, optional=bool(segment) and not likelihood)
 
     if settings.segment and settings.shooting_share:
         begin = np.where(study.continues, np.cumsum(study.continues) - 1, -1)

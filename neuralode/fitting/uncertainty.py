@@ -44,6 +44,8 @@ class Uncertainty(NamedTuple):
 def why_no_uncertainty(study: Study, params: PyTree) -> str | None:
     if study.settings.neural:
         return "a network can stand in for any parameter"
+    if study.settings.segment and study.settings.shooting_share == 1 and not study.errors:
+        return "it was made to segments alone"
     unknowns = len(flatten(params)) - params["joins"].size
     cells = len(study.fitted) * study.fitted.lengths.max() * len(study.data.names)
     if unknowns > MOST_UNKNOWNS or unknowns * cells > MOST_ENTRIES:

@@ -16,7 +16,7 @@ from jaxtyping import PyTree
 from scipy import optimize, sparse
 
 from neuralode.training.checkpoint import History, Position, Round
-from neuralode.training.failures import solver_complaint
+from neuralode.training.failures import Diagnosis
 from neuralode.training.jacobian import flatten, linearise, unflatten
 from neuralode.training.objective import Objective, step_key
 
@@ -93,7 +93,9 @@ class LeastSquares:
 
     def gradient(self, position: Position, batch: PyTree) -> PyTree:
         x = flatten(position.state.params)
-        found = linearise(self.objective, x, batch, self.options, position.key, position.step)
+        found = linearise(
+            self.objective, x, batch, self.options, position.key, position.step, self.history
+        )
         return unflatten(2 * found[0] @ found[1], position.state.params)
 
     def _from(self, start: np.ndarray) -> Round:
@@ -218,5 +220,5 @@ class LeastSquares:
     def _explain(self, x: np.ndarray) -> str:
         batch, position = self.objective.stages[-1].batches(0), self.position
         params, key = unflatten(x, position.best), step_key(position.key, 0)
-        complaint = solver_complaint(self.objective, params, batch, key, self.options, jax.jacfwd)
+        complaint = Diagnosis(self.objective, jax.jacfwd)(params, batch, key, self.options)
         return f"at step {position.step}: {complaint or NOT_FINITE}"

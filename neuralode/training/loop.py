@@ -32,6 +32,7 @@ from neuralode.training.parallel import Devices, count_devices, from_leader, is_
 from neuralode.training.step import FIRST_STEP_LIMIT, TrainingStep
 
 SECONDS_BETWEEN_CHECKPOINTS = 1.0
+MOST_SKIPS = 20  # in a row
 TRAINING_PER_SAVING = 10  # a large model is saved less often, to spend its time training
 
 
@@ -135,6 +136,7 @@ def train(
                 ).run()
         except KeyboardInterrupt:
             del history.loss[position.step :], history.seconds[position.step :]
+            history.skipped = [step for step in history.skipped if step < position.step]
             keep(position, save=True)
             raise
         keep(position, save=True)
@@ -187,6 +189,23 @@ def _advance(
     if outcome.verdict == Verdict.CONVERGED:
         position = _next_stage(position, take_step)
     return position, None
+
+
+def _skip(position: Position, take_step: TrainingStep) -> Position | None:
+    """Passes over a batch whose gradient was refused, unless too many were in a row."""
+    history, state = take_step.history, position.state
+    if history.skipped[-MOST_SKIPS:] == list(range(position.step - MOST_SKIPS, position.step)):
+        return None
+    if position.step - 1 in history.skipped[-1:]:  # it is not just one batch, so back away
+        pair = jax.device_get((state.params, position.best))
+        nearer = jax.tree.map(lambda now, best: np.asarray((now + best) / 2), *pair)
+        state = state._replace(params=take_step.devices.replicate(nearer))
+    history.skipped.append(position.step)
+    history.loss.append(history.loss[-1] if history.loss else math.nan)
+    history.seconds.append(0.0)
+    return position._replace(
+        state=state, step=position.step + 1, stage_step=position.stage_step + 1
+    )
 
 
 def _next_stage(position: Position, take_step: TrainingStep) -> Position:

@@ -23,6 +23,7 @@ class Stage(NamedTuple):
     batches: Batches
     share: float = 1.0
     rate: float = 1.0  # multiplies the learning rate
+    optional: bool = False  # training may end before it, if its solves are too sensitive
 
 
 class Search(NamedTuple):

@@ -14,7 +14,7 @@ from jaxtyping import Array, PyTree
 from neuralode.core.solution import Work
 from neuralode.training.checkpoint import History, Position
 from neuralode.training.compiling import jit_for_one_use
-from neuralode.training.failures import solver_complaint
+from neuralode.training.failures import Diagnosis
 from neuralode.training.objective import Objective, batch_length, step_key
 from neuralode.training.optimisers import (
     Evaluation,
@@ -52,7 +52,7 @@ class TrainingStep:
         self.optimiser = optimiser
         self.devices = devices
         self.history = history
-        self._options = dict(options)
+        self._options, self._diagnosis = dict(options), Diagnosis(objective, jax.grad)
         self._frozen = eqx.filter(objective.params, eqx.is_inexact_array, inverse=True)
         self._programs: dict[tuple[Any, ...], jax.stages.Compiled] = {}
         unlimited = {**options, "gradient": "adjoint", "max_steps": LAST_STEP_LIMIT, "throw": False}
@@ -115,7 +115,7 @@ class TrainingStep:
     def explain_failure(self, position: Position, batch: PyTree) -> str:
         point, key = _point(jax.device_get(position.state)), step_key(position.key, position.step)
         options = self.options(position)
-        complaint = solver_complaint(self.objective, point, batch, key, options, jax.grad)
+        complaint = self._diagnosis(point, batch, key, options)
         return complaint or "the loss or its gradient is not finite; try a lower learning_rate"
 
     def _mean_loss(self, params: PyTree, batch: PyTree, key: Array, **options: Any) -> Array:
