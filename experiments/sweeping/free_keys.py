@@ -37,14 +37,21 @@ def _check_declared(config: Config) -> list[str]:
     model = config.model
     for name in [*model.bounds, *(model.per_series or ())]:
         find_name(name, model.params, "one of the params")
-    if model.field and model.arguments:
-        keywords = inspect.signature(import_named(model.field)).parameters
+    if model.field and model.arguments and inspect.isclass(field := _imported(model.field)):
+        keywords = inspect.signature(field).parameters
         if not any(keyword.kind is keyword.VAR_KEYWORD for keyword in keywords.values()):
             for name in model.arguments:
                 find_name(name, keywords, f"an argument of {model.field}")
     if config.task and config.arguments:
-        schema = getattr(inspect.getmodule(import_named(config.task)), "Arguments", None)
+        schema = getattr(inspect.getmodule(_imported(config.task)), "Arguments", None)
         if inspect.isclass(schema) and issubclass(schema, Section):
             read_arguments(schema, config)
             return ["arguments"]
     return []
+
+
+def _imported(path: str) -> object:
+    try:
+        return import_named(path)
+    except Exception:  # the user's code may raise anything, and its run will say what
+        return None

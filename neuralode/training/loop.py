@@ -18,6 +18,7 @@ from neuralode.settings.training import LoopSettings
 from neuralode.settings.validation import SettingsError
 from neuralode.storage.archive import digest
 from neuralode.training.checkpoint import History, Position, load_checkpoint, save_checkpoint
+from neuralode.training.failures import is_refusal
 from neuralode.training.least_squares import LeastSquares
 from neuralode.training.objective import Objective, batch_length
 from neuralode.training.optimisers import (
@@ -173,10 +174,13 @@ def _advance(
         is_last = position.stage == len(take_step.objective.stages) - 1
         if isinstance(take_step.optimiser, LBFGS) and not is_last:
             return _next_stage(position, take_step), None
-        return (
-            position,
-            f"at step {position.step}: {take_step.explain_failure(position, batch)}",
-        )
+        reason = take_step.explain_failure(position, batch)
+        if is_refusal(reason) and not isinstance(take_step.optimiser, LBFGS):
+            if (skipped := _skip(position, take_step)) is not None:
+                return skipped, None
+            if stage.optional:
+                return position._replace(stage=len(take_step.objective.stages)), None
+        return position, f"at step {position.step}: {reason}"
 
     take_step.history.loss.append(outcome.loss)
     take_step.history.seconds.append(outcome.seconds)

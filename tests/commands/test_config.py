@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -140,7 +141,9 @@ def test_a_folder_of_data_is_known_by_its_contents():
     assert "data.path was" in run_conflict(config, Path("out"))
 
 
-def test_an_interrupt_that_is_swallowed_comes_again():
+def test_an_interrupt_that_is_swallowed_comes_again(request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     naps = iter(range(1, 1000))
     with pytest.raises(KeyboardInterrupt), insistent_interrupts():
         with contextlib.suppress(KeyboardInterrupt):
@@ -171,7 +174,8 @@ def test_every_package_is_installed():
 
 def test_every_key_is_documented():
     manual = "".join(
-        (ROOT / "docs" / page).read_text() for page in ("experiments.md", "fitting.md", "data.md")
+        (ROOT / "docs" / page).read_text()
+        for page in ("experiments.md", "fitting.md", "data.md", "studies.md")
     )
     names = {key.rpartition(".")[2] for key in dotted_keys(schema.Config)}
-    assert [n for n in names if not any(f"{a}{n}`" in manual for a in "`.")] == []
+    assert [n for n in names if not re.search(rf"[`.]{n}[`=]", manual)] == []
