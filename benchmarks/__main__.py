@@ -18,41 +18,53 @@ from benchmarks.features import feature_rows
 from benchmarks.hard_cases import hard_case_rows
 from benchmarks.launch import launch_rows
 from benchmarks.measure import workload
+from benchmarks.mechanisms import mechanism_rows
+from benchmarks.race import Referee
 from benchmarks.resident import resident_rows
 from benchmarks.scaling import scaling_rows
 from benchmarks.workloads import WORKLOADS
 
 PER_WORKLOAD = ("gradient", "forward", "work-precision")
+RACES = {"mechanisms": mechanism_rows, "features": feature_rows}
 OTHERS: dict[str, Callable[[bool], Iterable[dict[str, Any]]]] = {
     "scaling": scaling_rows,
     "resident": resident_rows,
-    "features": feature_rows,
     "launch": launch_rows,
     "hard-cases": hard_case_rows,
 }
 
 
 def main() -> None:
-    names = [*PER_WORKLOAD, *OTHERS]
+    names = [*PER_WORKLOAD, *RACES, *OTHERS]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("--only", nargs="+", choices=names, default=names, help="which benchmarks (default: all)")
     add("--workloads", nargs="+", choices=WORKLOADS, help="default: all")
     add("--precisions", nargs="+", choices=["float32", "float64"], help="default: both")
     add("--no-adjoints", action="store_true", help="leave out adjoint-ODE peers, which are slow")
+    add("--all-peers", action="store_true", help="also time those that were far behind before")
     add("--quick", action="store_true", help="a few minutes: one workload, and a case of each")
     add("--out", type=Path, default=Path("benchmarks/results"))
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
     # On a GPU, TF32 would round the fields to about the accuracy that is being measured.
     jax.config.update("jax_default_matmul_precision", "highest")
+    jax.config.update("jax_num_cpu_devices", os.cpu_count() or 1)  # for the peers that are split
     print(machine())
+    referee = Referee(args.out / "searches", args.all_peers)
     for name in args.only:
-        rows = OTHERS[name](args.quick) if name in OTHERS else workload_rows(name, args)
+        if name in OTHERS:
+            rows = OTHERS[name](args.quick)
+        elif name in RACES:
+            rows = RACES[name](referee, args.quick)
+        else:
+            rows = workload_rows(name, referee, args)
         write(name, pd.DataFrame(rows), args.out)
 
 
-def workload_rows(benchmark: str, args: argparse.Namespace) -> Iterable[dict[str, Any]]:
+def workload_rows(
+    benchmark: str, referee: Referee, args: argparse.Namespace
+) -> Iterable[dict[str, Any]]:
     few = benchmark == "work-precision"
     usual = ["small"] if args.quick else ["small", "mid", "trained"] if few else WORKLOADS
     precisions = ["float32"] if args.quick else ["float64"] if few else ["float32", "float64"]
@@ -60,12 +72,13 @@ def workload_rows(benchmark: str, args: argparse.Namespace) -> Iterable[dict[str
         for name in args.workloads or usual:
             for mode in workload(name).modes[-1 if few else 0 :]:
                 print(f"{benchmark}: {name}, {mode}, {precision}", flush=True)
+                key = name, mode, precision
                 if few:
-                    yield from speed.work_precision_rows(name, mode, precision)
+                    yield from speed.work_precision_rows(referee, key)
                 elif benchmark == "forward":
-                    yield from speed.forward_rows(name, mode, precision)
+                    yield from speed.forward_rows(referee, key)
                 else:
-                    yield from speed.gradient_rows(name, mode, precision, not args.no_adjoints)
+                    yield from speed.gradient_rows(referee, key, not args.no_adjoints)
 
 
 def write(name: str, rows: pd.DataFrame, folder: Path) -> None:
@@ -75,10 +88,12 @@ def write(name: str, rows: pd.DataFrame, folder: Path) -> None:
     }
     (folder / f"{name}.json").write_text(json.dumps(results, indent=1))
     tables, figure = [rows], None
-    if name in ("gradient", "forward"):
+    if name in ("gradient", "forward", *RACES):
         ratios = speed.ratios(rows)
-        logs = np.log(ratios.set_index(["mode", "precision"]).filter(speed.RATIOS))
-        tables = [ratios, np.exp(logs.groupby(level=[0, 1]).mean()).reset_index()]
+        logs = np.log(ratios.set_index(["mode", "precision"]).filter(speed.RATIOS).astype(float))
+        groups = logs.groupby(level=[0, 1])
+        means = np.exp(groups.mean().assign(**{"least speed": groups["speed"].min()}))
+        tables = [ratios, means.reset_index()]
         figure = plots.bars(ratios)
     elif name == "work-precision":
         figure = plots.curves(rows, "workload", "error", ["seconds"])

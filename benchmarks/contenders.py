@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import optimistix
 from jax.experimental.ode import odeint
+from jax.sharding import Mesh, PartitionSpec as P
 from jaxtyping import Array, PyTree
 
 import neuralode
@@ -29,10 +30,12 @@ Solver = Callable[[Any, PyTree, PyTree, Array, Settings], tuple[PyTree, Any]]  #
 @dataclass(frozen=True)
 class Contender:
     name: str
-    family: str  # "ours", "our backsolve", "backprop" or "adjoint ODE"
+    family: str  # "ours", "our backsolve", "our backprop", "backprop" or "adjoint ODE"
     solver: Solver
     fitted: bool = False  # whether its step limit is cut to what the workload needs
     limit: int | None = None
+    fixed_rtol: bool = False  # whether the tolerance must be known when it is compiled
+    split: bool = False  # whether the samples are shared out among the devices
 
     def forward(self, work: Workload, mode: str) -> Callable[..., tuple[Array, tuple]]:
         """`(params, y0, rtol) -> (loss, (ys, the most trial steps of any sample))`."""
@@ -48,6 +51,16 @@ class Contender:
             else:
                 axes = (0, 0 if work.ts.ndim == 2 else None, 0)
                 own_steps = jax.vmap(functools.partial(solve, work.field), axes)
+                if self.split:
+                    specs = tuple(P() if axis is None else P("samples") for axis in axes)
+                    mesh = Mesh(jax.devices(), ["samples"])
+                    own_steps = jax.shard_map(
+                        own_steps,
+                        mesh=mesh,
+                        in_specs=specs,
+                        out_specs=P("samples"),
+                        check_vma=False,
+                    )
                 ys, steps = own_steps(y0, work.ts, work.data)
             return loss(ys), (ys, jnp.max(steps))
 
@@ -57,7 +70,8 @@ class Contender:
         return jax.value_and_grad(self.forward(work, mode), has_aux=True)
 
     def fit_to(self, steps: int) -> "Contender":
-        return replace(self, limit=steps + 1) if self.fitted else self
+        """With a little to spare: compiled in another way, it may round to another step or two."""
+        return replace(self, limit=steps + 2 + steps // 16) if self.fitted else self
 
 
 def ours(gradient: Any, **options: Any) -> Solver:
@@ -71,12 +85,14 @@ def ours(gradient: Any, **options: Any) -> Solver:
     return solver
 
 
-def with_diffrax(method: Any, adjoint: Callable[[Any, Any, Any], Any]) -> Solver:
+def with_diffrax(method: Any, adjoint: Callable[..., Any], step_to_saves: bool = False) -> Solver:
     def solver(field: Any, params: Any, y0: Any, ts: Any, settings: Settings) -> Any:
         rtol, atol, limit, jumps = settings
         controller: Any = diffrax.PIDController(rtol, atol)
         if jumps is not None:
             controller = diffrax.ClipStepSizeController(controller, jump_ts=jumps)
+        if step_to_saves:
+            controller = diffrax.ClipStepSizeController(controller, step_ts=ts)
         solution = diffrax.diffeqsolve(
             diffrax.ODETerm(field),
             method(),
@@ -115,7 +131,8 @@ def with_odeint(field: Any, params: Any, y0: Any, ts: Any, settings: Settings) -
 
 OURS = Contender("neuralode", "ours", ours("adjoint"))
 OUR_BACKSOLVE = Contender("neuralode backsolve", "our backsolve", ours("backsolve"))
-ODEINT = Contender("jax odeint", "adjoint ODE", with_odeint)
+OUR_BACKPROP = Contender("neuralode backprop", "our backprop", ours("backprop"), fitted=True)
+ODEINT = Contender("jax odeint", "adjoint ODE", with_odeint, fixed_rtol=True)
 DIFFRAX = []
 for method in (diffrax.Tsit5, diffrax.Dopri5):
     label, backprop = f"diffrax {method.__name__}", with_diffrax(method, checkpointed)
@@ -125,3 +142,5 @@ for method in (diffrax.Tsit5, diffrax.Dopri5):
         Contender(f"{label} backsolve", "adjoint ODE", with_diffrax(method, backsolve)),
         Contender(f"{label} seminorm", "adjoint ODE", with_diffrax(method, seminorm)),
     ]
+# Our tiles use every core, so diffrax gets them too.
+SPLIT = [replace(x, name=f"{x.name} split", split=True) for x in DIFFRAX if x.fitted]

@@ -1,21 +1,23 @@
-"""Stiffness, events, doses, inputs, dense output and steady states, each beside diffrax.
+"""Events, doses, inputs, dense output and steady states, each beside diffrax.
 
 Each case is a loss of one parameter array and a tolerance. All run in float64, at the loosest
 tolerance that gives the gradient to 1e-6.
 """
 
+import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import diffrax
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optimistix
 from jaxtyping import Array
 
 import neuralode
 from benchmarks import measure
+from benchmarks.race import Entrant, Referee
 
 Loss = Callable[[Array, Any], Array]
 Case = tuple[Array, Loss, Loss]  # the parameters, our loss and diffrax's
@@ -27,36 +29,15 @@ def peer(
     controller: Any = diffrax.PIDController(**tol)
     if "step_ts" in options:
         controller = diffrax.ClipStepSizeController(controller, step_ts=options.pop("step_ts"))
-    solver = options.pop("solver", diffrax.Tsit5())
     options |= {"stepsize_controller": controller, "max_steps": limit}
     options.setdefault("adjoint", diffrax.RecursiveCheckpointAdjoint(limit))
-    return diffrax.diffeqsolve(diffrax.ODETerm(field), solver, t0, t1, None, y0, args, **options)
+    return diffrax.diffeqsolve(
+        diffrax.ODETerm(field), diffrax.Tsit5(), t0, t1, None, y0, args, **options
+    )
 
 
 def pendulum(t: Any, y: Array, p: Array) -> Array:
     return jnp.array([y[1], -p[0] * jnp.sin(y[0]) - p[1] * y[1]])
-
-
-def stiff() -> Case:
-    def field(t: Any, y: Array, logs: Array) -> Array:
-        slow, fast, back = jnp.exp(logs) * jnp.array([y[0], y[1] ** 2, y[1] * y[2]])
-        return jnp.array([back - slow, slow - back - fast, fast])
-
-    y0, ts, units = (
-        jnp.array([1.0, 0, 0]),
-        jnp.array([0, 0.4, 4, 40, 400, 4e3]),
-        np.array([1, 3e4, 1]),
-    )
-    options = {"solver": diffrax.Kvaerno5(), "saveat": diffrax.SaveAt(ts=ts)}
-    return (
-        jnp.log(jnp.array([0.04, 3e7, 1e4])),
-        lambda p, tol: jnp.sum(
-            (units * neuralode.solve(field, y0, ts, args=p, solver="kvaerno5", **tol).ys) ** 2
-        ),
-        lambda p, tol: jnp.sum(
-            (units * peer(field, y0, 0, ts[-1], p, tol, 512, **options).ys) ** 2
-        ),
-    )
 
 
 def bounces() -> Case:
@@ -152,32 +133,38 @@ def steady_state() -> Case:
     return weights, lambda p, tol: neuralode.steady_state(field, y0, args=p, **tol).sum(), theirs
 
 
-CASES = [stiff, bounces, doses, measured_input, dense_output, steady_state]
+CASES = [bounces, doses, measured_input, dense_output, steady_state]
 
 
-def feature_rows(quick: bool) -> Iterator[dict[str, Any]]:
-    for case in CASES[2:3] if quick else CASES:
+def feature_rows(referee: Referee, quick: bool) -> Iterator[dict[str, Any]]:
+    for case in [doses] if quick else CASES:
         with jax.enable_x64(True):
-            yield _row(case.__name__, *case())
-
-
-def _row(name: str, params: Array, *losses: Loss) -> dict[str, Any]:
-    def prepared(loss: Loss) -> Callable[[float], tuple[Any, int]]:
-        # diffrax's implicit solvers and steady states cannot take a traced tolerance.
-        gradient = jax.jit(
-            jax.grad(lambda p, rtol: loss(p, {"rtol": rtol, "atol": rtol / 100})),
-            static_argnums=[1] if name in ("stiff", "steady_state") and loss is losses[1] else [],
+            rows = _race(referee, case.__name__, *case())
+        yield from (
+            {"workload": case.__name__, "mode": "-", "precision": "float64"} | x for x in rows
         )
-        return lambda rtol: (jax.block_until_ready(gradient(params, rtol)), 0)
 
-    runs = list(map(prepared, losses))
-    right = measure.flat(runs[0](1e-11)[0])  # diffrax's own error confirms it
-    rungs = [measure.climb(run, right, 1e-6)[-1] for run in runs]
-    calls = [lambda run=run, rung=rung: run(rung.rtol) for run, rung in zip(runs, rungs)]
-    ours, theirs = measure.interleaved_seconds(calls)  # type: ignore[arg-type]
-    row = {"feature": name, "ours ms": 1e3 * ours, "error": rungs[0].error}
-    return row | {
-        "diffrax ms": 1e3 * theirs,
-        "diffrax error": rungs[1].error,
-        "speed": theirs / ours,
-    }
+
+def _race(referee: Referee, name: str, params: Array, ours: Loss, theirs: Loss) -> list[dict]:
+    def entrant(label: str, family: str, loss: Loss, fixed_rtol: bool) -> Entrant:
+        def run(p: Array, rtol: Any) -> tuple[Array, int]:
+            return jax.grad(loss)(p, {"rtol": rtol, "atol": rtol / 100}), 0
+
+        fixed = functools.cache(lambda rtol: measure.compiled(lambda p: run(p, rtol), params))
+        traced = functools.cache(lambda: measure.compiled(run, params, 1e-3))
+
+        def program(rtol: float, steps: int | None) -> measure.Compiled:
+            if fixed_rtol:
+                return fixed(rtol)
+            return dataclasses.replace(traced(), arguments=(params, jnp.asarray(rtol)))
+
+        return Entrant(label, family, program)
+
+    # diffrax's steady states cannot take a traced tolerance.
+    both = [
+        entrant("neuralode", "ours", ours, False),
+        entrant("diffrax", "backprop", theirs, name == "steady_state"),
+    ]
+    # diffrax's own error confirms the reference.
+    right = referee.reference(name, params, lambda: both[0].program(1e-11, None).call()[0])
+    return referee.race(name, both, right, measure.TARGETS["float64"])

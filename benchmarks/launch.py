@@ -11,8 +11,17 @@ from pathlib import Path
 from typing import Any
 
 TRAIN = ("-m", "experiments.train")
+SMALL_FIT = """
+import neuralode, numpy, pandas
+t = numpy.linspace(0, 10, 30)
+y = 5 / (1 + 9 * numpy.exp(-0.8 * t)) + 0.05 * numpy.sin(40 * t)
+data = neuralode.from_frame(pandas.DataFrame({"t": t, "y": y}), time="t", observe="y")
+logistic = lambda t, y, p: p["rate"] * y * (1 - y / p["limit"])
+print(neuralode.fit(data, logistic, params={"rate": 0.5, "limit": 3.0}).parameters)
+"""
 START_UPS = {
-    "import jax, equinox": ("-c", "import jax, equinox"),
+    "import jax, equinox, pandas": ("-c", "import jax, equinox, pandas"),
+    "a fit of two parameters": ("-c", SMALL_FIT),
     "import neuralode": ("-c", "import neuralode"),
     "from neuralode import solve": ("-c", "from neuralode import solve"),
     "experiments.train --help": (*TRAIN, "--help"),
@@ -29,7 +38,8 @@ def _timed(*arguments: str, check: bool = True) -> tuple[float, str]:
 def launch_rows(quick: bool) -> Iterator[dict[str, Any]]:
     """Training is 300 steps of Adam on the same data. Ours also checkpoints, plots and reports."""
     for name, arguments in START_UPS.items():
-        seconds = statistics.median(_timed(*arguments, check=False)[0] for _ in range(5))
+        check = "error" not in name
+        seconds = statistics.median(_timed(*arguments, check=check)[0] for _ in range(5))
         yield {"program": name, "seconds": seconds}
     seconds, printed = _timed("-m", "benchmarks.diffrax_loop")
     yield {"program": "diffrax loop", "seconds": seconds, "test loss": float(printed)}
@@ -44,4 +54,5 @@ def launch_rows(quick: bool) -> Iterator[dict[str, Any]]:
             "program": name,
             "seconds": seconds,
             "test loss": summary["methods"]["adjoint"]["test_loss"],
+            "adjoint step ms": 1e3 * summary["methods"]["adjoint"]["step_seconds"],
         }

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from benchmarks.contenders import OURS, Contender
+from benchmarks.contenders import Contender
 from benchmarks.workloads import WORKLOADS, Workload
 
 LADDER = [10 ** (-rung / 2) for rung in range(2, 21)]  # half decades from 0.1 to 1e-10
@@ -53,9 +53,16 @@ def interleaved_seconds(calls: list[Callable[[], Any]], rounds: int = 7) -> list
     samples: list[list[float]] = [[] for _ in calls]
     for turn in range(rounds):
         for call, took, own in zip(calls, rough, samples):
-            if took * turn < 2:  # a slow contender needs fewer turns to be known slow
+            if took * turn < 1.5:  # a slow contender needs fewer turns to be known slow
                 own.append(seconds(call, max(1, int(0.03 / took))))
     return [statistics.median(own) for own in samples]
+
+
+@functools.cache
+def peak_gflops(precision: str, size: int = 2048) -> float:
+    """Of one large matrix product."""
+    product = compiled(lambda x: x @ x, np.ones((size, size), precision))
+    return 2e-9 * size**3 / interleaved_seconds([product.call], rounds=3)[0]
 
 
 def flat(tree: PyTree) -> np.ndarray:
@@ -70,15 +77,6 @@ def relative_error(values: PyTree, reference: np.ndarray) -> float:
 def workload(name: str) -> Workload:
     with jax.enable_x64(False):
         return WORKLOADS[name]()
-
-
-@functools.cache
-def reference(name: str, mode: str) -> tuple[np.ndarray, np.ndarray]:
-    """The solution and the gradient in float64 at rtol 1e-10. The peers' own errors confirm it."""
-    with jax.enable_x64(True):
-        work = workload(name).astype(np.float64)
-        (_, (ys, _)), gradient = jax.jit(OURS.gradient(work, mode))(work.params, work.y0, 1e-10)
-        return flat(ys), flat(gradient)
 
 
 @dataclass

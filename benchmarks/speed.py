@@ -7,77 +7,82 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import numpy as np
 import pandas as pd
 
 from benchmarks import measure
-from benchmarks.contenders import DIFFRAX, ODEINT, OUR_BACKSOLVE, OURS, Contender
-from benchmarks.measure import Compiled, Rung
+from benchmarks.contenders import (
+    DIFFRAX,
+    ODEINT,
+    OUR_BACKPROP,
+    OUR_BACKSOLVE,
+    OURS,
+    SPLIT,
+    Contender,
+)
+from benchmarks.measure import Compiled
+from benchmarks.race import Entrant, Referee
 from benchmarks.workloads import Workload
 
-RATIOS = ["speed", "over adjoints", "backsolve", "compile", "memory"]
+RATIOS = ["speed", "unsplit", "our backprop", "over adjoints", "backsolve", "compile", "memory"]
 KEYS = ["workload", "mode", "precision"]
 
 
+def reference(
+    referee: Referee, name: str, solver: Contender, work: Workload, mode: str, quantity: str
+) -> np.ndarray:
+    """In float64 at rtol 1e-10. The peers' own errors confirm it."""
+    with jax.enable_x64(True):
+        work = work.astype(np.float64)
+        run = jax.jit(measure.runner(solver, work, mode, quantity))
+        inputs = work.params, work.y0, work.ts, work.data
+        title = f"{name} {mode} {quantity}"
+        return referee.reference(title, inputs, lambda: run(work.params, work.y0, 1e-10)[0])
+
+
+def entrants(
+    contenders: list[Contender], work: Workload, mode: str, quantity: str
+) -> list[Entrant]:
+    """The settings of one solver share a search: a step limit does not change the result."""
+    at = functools.cache(lambda contender: _at_tolerance(contender, work, mode, quantity))
+
+    def program(contender: Contender, rtol: float, steps: int | None) -> Compiled:
+        plain = replace(contender, name="", fitted=False)
+        return at(contender.fit_to(steps) if steps and contender.fitted else plain)(rtol)
+
+    first = {x.solver: x.name for x in reversed(contenders)}
+    return [
+        Entrant(x.name, x.family, functools.partial(program, x), first[x.solver])
+        for x in contenders
+    ]
+
+
 def at_equal_accuracy(
-    name: str, mode: str, precision: str, quantity: str, contenders: list[Contender]
+    referee: Referee, key: tuple[str, str, str], quantity: str, contenders: list[Contender]
 ) -> list[dict[str, Any]]:
-    """One row a contender. One that never reaches the target has no time."""
-    right, target = (
-        measure.reference(name, mode)[quantity == "gradient"],
-        measure.TARGETS[precision],
-    )
+    name, mode, precision = key
+    right = reference(referee, name, OURS, measure.workload(name), mode, quantity)
     with jax.enable_x64(precision == "float64"):
         work = measure.workload(name).astype(precision)
-        entries = list(_jax_entries(contenders, work, mode, quantity, right, target))
+        field = entrants(contenders, work, mode, quantity)
         if quantity == "gradient" and importlib.util.find_spec("torchdiffeq"):
-            from benchmarks.torch_peers import torch_entries
+            from benchmarks.torch_peers import torch_entrants
 
-            entries += torch_entries(work, mode, right, target)
-        ready = {row[0]: row[3] for row in entries if row[3] is not None}
-        seconds = dict(zip(ready, measure.interleaved_seconds([x.call for x in ready.values()])))
-    rows = []
-    for label, family, rung, program in entries:
-        row: dict[str, Any] = dict(
-            zip(KEYS, (name, mode, precision)), contender=label, family=family
-        )
-        if rung is not None and program is not None:
-            if family == "ours" and quantity == "gradient" and work.flops:
-                # Six stages a step, evaluated twice; and seven pulled back, at double cost.
-                row["gflops"] = 26e-9 * rung.steps * work.flops * work.samples / seconds[label]
-            row |= vars(rung) | {"seconds": seconds[label]}
-            row |= {
-                "compile_seconds": program.compile_seconds,
-                "memory_bytes": program.memory_bytes,
-            }
-        rows.append(row)
-    return rows
-
-
-def _jax_entries(
-    contenders: list[Contender], work: Workload, mode: str, quantity: str, right: Any, target: float
-) -> Iterator[tuple[str, str, Rung | None, Compiled | None]]:
-    @functools.cache
-    def search(solver: Callable) -> tuple[Rung | None, Compiled | None]:
-        """Shared by the settings of one solver: a step limit does not change the result."""
-        at = _at_tolerance(Contender("", "", solver), work, mode, quantity)
-        rungs = measure.climb(lambda rtol: at(rtol).call()[:2], right, target)
-        return (
-            (rungs[-1], at(rungs[-1].rtol)) if rungs and rungs[-1].error <= target else (None, None)
-        )
-
-    for contender in contenders:
-        rung, program = search(contender.solver)
-        if rung is not None and contender.fitted:
-            program = _at_tolerance(contender.fit_to(rung.steps), work, mode, quantity)(rung.rtol)
-        yield contender.name, contender.family, rung, program
+            field += torch_entrants(work, mode)
+        rows = referee.race(" ".join([*key, quantity]), field, right, measure.TARGETS[precision])
+    if quantity == "gradient" and work.flops and "seconds" in (ours := rows[0]):
+        # Six stages a step, evaluated twice; and seven pulled back, at double cost.
+        ours["gflops"] = 26e-9 * ours["steps"] * work.flops * work.samples / ours["seconds"]
+        ours["of_peak"] = ours["gflops"] / measure.peak_gflops(precision)
+    return [dict(zip(KEYS, key)) | row for row in rows]
 
 
 def _at_tolerance(
     contender: Contender, work: Workload, mode: str, quantity: str
 ) -> Callable[[float], Compiled]:
-    """The tolerance is an argument of the compiled program, except that odeint needs it fixed."""
+    """The tolerance is an argument of the compiled program, unless it has to be fixed."""
     run = measure.runner(contender, work, mode, quantity)
-    if contender.solver is ODEINT.solver:
+    if contender.fixed_rtol:
         return functools.cache(
             lambda rtol: measure.compiled(lambda *x: run(*x, rtol), work.params, work.y0)
         )
@@ -85,8 +90,9 @@ def _at_tolerance(
     return lambda rtol: replace(program, arguments=(work.params, work.y0, jax.numpy.asarray(rtol)))
 
 
-def work_precision_rows(name: str, mode: str, precision: str) -> Iterator[dict[str, Any]]:
-    right = measure.reference(name, mode)[1]
+def work_precision_rows(referee: Referee, key: tuple[str, str, str]) -> Iterator[dict[str, Any]]:
+    name, mode, precision = key
+    right = reference(referee, name, OURS, measure.workload(name), mode, "gradient")
     with jax.enable_x64(precision == "float64"):
         work, programs = measure.workload(name).astype(precision), []
         for contender in (OURS, DIFFRAX[0].fit_to(255)):
@@ -99,39 +105,46 @@ def work_precision_rows(name: str, mode: str, precision: str) -> Iterator[dict[s
         yield {"workload": name, "contender": label, "rtol": rtol, "error": error, "seconds": took}
 
 
-def gradient_rows(name: str, mode: str, precision: str, adjoints: bool) -> list[dict[str, Any]]:
-    contenders = [OURS, OUR_BACKSOLVE, *DIFFRAX, ODEINT]
+def gradient_rows(
+    referee: Referee, key: tuple[str, str, str], adjoints: bool
+) -> list[dict[str, Any]]:
+    work, per_sample = measure.workload(key[0]), key[1] == "per-sample"
+    contenders = [OURS, OUR_BACKPROP, OUR_BACKSOLVE, *DIFFRAX, ODEINT]
+    if per_sample and jax.device_count() > 1 and work.samples % jax.device_count() == 0:
+        contenders += SPLIT
     # Under vmap their adjoints hold a gradient for each sample and stage, and take many seconds.
-    work = measure.workload(name)
-    too_large = mode == "per-sample" and work.samples * len(measure.flat(work.params)) > 1e6
+    too_large = per_sample and work.samples * len(measure.flat(work.params)) > 1e6
     if too_large or work.data or not adjoints:  # nor can they close over a sample's data
-        contenders = [x for x in contenders if x.family in ("ours", "backprop")]
-    return at_equal_accuracy(name, mode, precision, "gradient", contenders)
+        contenders = [x for x in contenders if x.family not in ("our backsolve", "adjoint ODE")]
+    return at_equal_accuracy(referee, key, "gradient", contenders)
 
 
-def forward_rows(name: str, mode: str, precision: str) -> list[dict[str, Any]]:
-    contenders = [OURS, *(x for x in DIFFRAX if x.fitted)]
-    return at_equal_accuracy(name, mode, precision, "solution", contenders)
+def forward_rows(referee: Referee, key: tuple[str, str, str]) -> list[dict[str, Any]]:
+    return at_equal_accuracy(referee, key, "solution", [OURS, *(x for x in DIFFRAX if x.fitted)])
 
 
 def ratios(rows: pd.DataFrame) -> pd.DataFrame:
     """Per workload, the best peer's figure over ours: above one, we are ahead."""
 
     def of(group: pd.DataFrame) -> pd.Series:
-        peers = group[~group.family.str.startswith("our")].dropna(subset="seconds")
+        others = group[~group.family.str.startswith("our")]
+        peers, split = others.dropna(subset="seconds"), others.contender.str.endswith("split")
         ours = group[group.family == "ours"].iloc[0]
-        best = peers.loc[peers.seconds.idxmin()] if len(peers) else ours * float("nan")
-        diffrax = peers[peers.family == "backprop"]
+        best = peers.loc[peers.seconds.idxmin()] if len(peers) else ours.map(lambda _: np.nan)
+        diffrax = others[(others.family == "backprop") & ~split]
         adjoint = peers[peers.family == "adjoint ODE"].seconds.min()
         return pd.Series(
             {
                 "ours ms": 1e3 * ours.seconds,
                 "error": ours.error,
                 "GFLOP/s": ours.get("gflops"),
+                "of peak": ours.get("of_peak"),
                 "best peer": best.contender,
                 "peer ms": 1e3 * best.seconds,
                 "peer error": best.error,
                 "speed": best.seconds / ours.seconds,
+                "unsplit": others[~split].seconds.min() / ours.seconds if split.any() else None,
+                "our backprop": group[group.family == "our backprop"].seconds.min() / ours.seconds,
                 "over adjoints": adjoint / ours.seconds,
                 "backsolve": adjoint / group[group.family == "our backsolve"].seconds.min(),
                 "compile": diffrax.compile_seconds.min() / ours.compile_seconds,

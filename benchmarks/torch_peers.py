@@ -10,6 +10,7 @@ import torch
 import torchdiffeq
 
 from benchmarks import measure
+from benchmarks.race import Entrant
 from benchmarks.workloads import Workload, mlp
 
 
@@ -40,7 +41,7 @@ def with_torchode(
     return solver.solve(torchode.InitialValueProblem(y0, t_eval=ts.expand(len(y0), -1))).ys
 
 
-def torch_entries(work: Workload, mode: str, right: np.ndarray, target: float) -> list[tuple]:
+def torch_entrants(work: Workload, mode: str) -> list[Entrant]:
     if work.field is not mlp:
         return []
     solvers: dict[tuple[str, str], Callable[..., Any]] = {}
@@ -53,14 +54,11 @@ def torch_entries(work: Workload, mode: str, right: np.ndarray, target: float) -
         solvers["torchode", "torch backprop"] = with_torchode
     field, y0, ts = Network(work), tensor(work.y0), tensor(work.ts)
 
-    def entry(names: tuple[str, str], solver: Callable[..., Any]) -> tuple:
+    def entry(names: tuple[str, str], solver: Callable[..., Any]) -> Entrant:
         def run(rtol: float) -> tuple[list[np.ndarray], int]:
             loss = solver(field, y0, ts, rtol=rtol, atol=rtol / 100).square().mean()
             return [x.cpu().numpy() for x in torch.autograd.grad(loss, list(field.arrays))], 0
 
-        rungs = measure.climb(run, right, target)
-        if not rungs or rungs[-1].error > target:
-            return *names, None, None
-        return *names, rungs[-1], measure.Compiled(lambda: run(rungs[-1].rtol))
+        return Entrant(*names, lambda rtol, steps: measure.Compiled(run, (rtol,)))
 
     return [entry(*item) for item in solvers.items()]
