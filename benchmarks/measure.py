@@ -33,10 +33,12 @@ def compiled(function: Callable[..., Any], *arguments: Any) -> Compiled:
     """Compile time counts tracing and lowering too. Memory is XLA's, beyond inputs and outputs."""
     arguments = jax.tree.map(jax.numpy.asarray, arguments)
     start = time.perf_counter()
-    executable = jax.jit(function).lower(*arguments).compile()
+    jitted = jax.jit(function)
+    executable = jitted.lower(*arguments).compile()
     seconds = time.perf_counter() - start
     analysis: Any = executable.memory_analysis()
-    return Compiled(executable, arguments, seconds, analysis.temp_size_in_bytes)
+    # Called as users do. An executable that holds a callback has a slower way in.
+    return Compiled(jitted, arguments, seconds, analysis.temp_size_in_bytes)
 
 
 def interleaved_seconds(calls: list[Callable[[], Any]], rounds: int = 7) -> list[float]:

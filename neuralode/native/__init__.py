@@ -2,5 +2,6 @@
 
 from neuralode.native.call import compile_function
 from neuralode.native.graph import Unsupported
+from neuralode.native.stored import Stored
 
-__all__ = ["Unsupported", "compile_function"]
+__all__ = ["Stored", "Unsupported", "compile_function"]

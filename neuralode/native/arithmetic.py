@@ -89,7 +89,7 @@ def _next_after(x: Vector, to: Vector) -> Vector:
 
 def _power(x: Vector, y: Vector) -> Vector:
     if x.dtype.kind == "f":
-        return elementary.power(x, y)
+        return c_function("pow", x, y)
     result, square = x.like(1), x
     for bit in range(6):  # any higher power overflows
         result, square = (y & 1 << bit).differs(0).where(result * square, result), square * square
@@ -129,6 +129,6 @@ OPERATIONS: dict[str, Callable[..., Vector]] = {
     "log": elementary.log,
     "log_plus_one": elementary.log1p,
     "tanh": elementary.tanh,
-    "sine": functools.partial(c_function, "sin"),
-    "cosine": functools.partial(c_function, "cos"),
+    "sine": elementary.sine,
+    "cosine": functools.partial(elementary.sine, name="cos"),
 }

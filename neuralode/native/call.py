@@ -40,6 +40,7 @@ def compile_function(function: Callable, *examples: Any, portable: bool = True) 
     if traced.jaxpr.effects:
         raise Unsupported("a callback or another side effect")
     code = translate(traced.lower(lowering_platforms=("cpu",)).compiler_ir())
+    runtime.start_compiling(code.text)
     compiled = Compiled(traced.jaxpr, code, portable)
 
     def call(*arguments: Any) -> Any:
@@ -60,10 +61,21 @@ def _with_xla(*arguments: Any, compiled: Compiled, grid: Shape, varies: tuple[Va
 def _natively(*arguments: Any, compiled: Compiled, grid: Shape, varies: tuple[Varies, ...]) -> list:
     tiles, code = math.prod(grid), compiled.code
     workers = max(min(tiles, machine.CORES), 1)
-    source = runtime.submit(code.on_grid(grid, varies), tiles, workers)
+    # XLA copies an argument that is overwritten if it is still needed. Each tile needs its own.
+    inputs, flags = list(arguments), list(varies)
+    for i in code.overwritten:
+        shape, axes = compiled.jaxpr.in_avals[i].shape, np.flatnonzero(varies[i]).tolist()
+        axes += range(len(grid), len(grid) + len(shape))
+        inputs[i] = jax.lax.broadcast_in_dim(inputs[i], grid + shape, axes)
+        flags[i] = (True,) * len(grid)
     types = [jax.ShapeDtypeStruct(grid + x.shape, x.dtype) for x in compiled.jaxpr.out_avals]
-    scratch = jax.ShapeDtypeStruct((workers, code.scratch_bytes), np.uint8)  # so XLA counts it
-    return list(jax.ffi.ffi_call(runtime.TARGET, [*types, scratch])(*arguments, source=source)[:-1])
+    count = len(types)
+    types += [jax.ShapeDtypeStruct((workers, code.scratch_bytes), np.uint8)]  # so XLA counts it
+    types += [jax.ShapeDtypeStruct(inputs[i].shape, inputs[i].dtype) for i in code.overwritten]
+    aliases = {i: place for place, i in enumerate(code.overwritten, count + 1)}
+    source = runtime.pack([code.text, code.on_grid(grid, tuple(flags))], tiles, workers)
+    call = jax.ffi.ffi_call(runtime.TARGET, types, input_output_aliases=aliases)
+    return list(call(*inputs, source=source)[:count])
 
 
 def _lower(context: Any, *arguments: Any, **params: Any) -> Any:

@@ -24,6 +24,7 @@ class Code:
     argument_bytes: list[int]
     result_bytes: list[int]
     scratch_bytes: int
+    overwritten: list[int]  # the arguments that it uses as scratch too
 
     def on_grid(self, grid: Shape, varies: tuple[Varies, ...]) -> str:
         """A module whose `@run` finds one tile's part of XLA's buffers, and computes that tile."""
@@ -48,9 +49,9 @@ class Code:
         pointers = [part("%args", i, index_along(own), n) for i, (own, n) in arguments]
         pointers += [part("%results", i, "%tile", n) for i, n in enumerate(self.result_bytes)]
         pointers += [part("%results", len(self.result_bytes), "%worker", self.scratch_bytes)]
-        run.lines.append(f"call void @tile({', '.join(pointers)})")
+        run.lines.append(run.call("tile", "void", *pointers))
         run.module.define(["ptr %args", "ptr %results", "i64 %tile", "i64 %worker"], run, "@run")
-        return f"{self.text}\n{run.module.text()}"
+        return run.module.text()
 
 
 def translate(source: ir.Module) -> Code:
@@ -62,14 +63,12 @@ def translate(source: ir.Module) -> Code:
     prune(top)
     steps, module = plan(top), Module()
 
-    writer = Writer(module)
+    writer = Writer(module, [x.array for x in inputs])
     slots = writer.function.reserve()
-    for i, x in enumerate(inputs):
-        writer.give(Buffer(f"%in{i}"), x.array)
-        if x.array in steps.free:
-            writer.take_from_memory(x.array)
+    for array in (x for x in writer.arguments if x in steps.free):
+        writer.take_from_memory(array)
     outputs = [Buffer(f"%out{i}") for i in range(len(top.results))]
-    writer.scope(steps, outputs)
+    writer.scope(steps, outputs, writer.arguments)
     writer.function.lines[slots] = (
         f"%slots = getelementptr i8, ptr %scratch, i64 {writer.scratch_bytes}"
     )
@@ -80,4 +79,5 @@ def translate(source: ir.Module) -> Code:
         [x.array.nbytes for x in inputs],
         [x.size * x.dtype.itemsize for x in top.results],
         writer.scratch_bytes + aligned(writer.slot_bytes) + ALIGNMENT,
+        [i for i, buffer in enumerate(writer.arguments.values()) if buffer in writer.reused],
     )

@@ -1,6 +1,6 @@
 """Elementary functions of whole vectors, good to a few units in the last place.
 
-Each reduces its argument to a short interval, where a Taylor series converges quickly.
+Most reduce their argument to a short interval, where a Taylor series converges quickly.
 """
 
 import math
@@ -8,11 +8,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from neuralode.native.assembly import Vector
+from neuralode.native.assembly import Vector, width
 
 DOUBLE = np.dtype("float64")
 # ln 2 in two parts. The first has so few bits that its multiples are exact.
 LN2_HIGH, LN2_LOW = 0.693359375, -2.1219444005469058e-4
+PI_HIGH = round(math.pi * 2**28) / 2**28
+# tanh(x) / x as a quotient of polynomials in x**2, fitted up to 9.1 with a relative error of 2e-8.
+TANH_ABOVE = 1, 0.133775009, 0.00349129186, 2.05341186e-05, 1.32429015e-08
+TANH_BELOW = 1, 0.467108212, 0.0258609196, 0.000327842345, 7.73247994e-07
+FEWEST_LANES = 4  # for fewer, the C library is as quick
 
 
 def c_function(name: str, *operands: Vector) -> Vector:
@@ -77,8 +82,36 @@ def expm1(x: Vector) -> Vector:
 
 
 def tanh(x: Vector) -> Vector:
-    grown = _moderate_expm1(x + x)
-    return grown / (grown + 2)
+    if x.dtype == DOUBLE:
+        grown = _moderate_expm1(x + x)
+        return grown / (grown + 2)
+    x = _clipped(x, 9.1)
+    return _clipped(x * _polynomial(x * x, TANH_ABOVE) / _polynomial(x * x, TANH_BELOW), 1)
+
+
+def sine(x: Vector, name: str = "sin") -> Vector:
+    """Or the cosine. Both are a sine of what is left after the nearest zero is taken off."""
+    if x.count < FEWEST_LANES:
+        return c_function(name, x)
+    wide, rounder = x.cast("fpext", DOUBLE), 1.5 * 2.0**52
+    shifted = (wide * (1 / math.pi) + 0.5 if name == "cos" else wide * (1 / math.pi)) + rounder
+    n = shifted - rounder - 0.5 if name == "cos" else shifted - rounder
+    r = wide - n * PI_HIGH - n * (math.pi - PI_HIGH) - n * math.sin(math.pi)
+    r = (as_signed(r) ^ as_signed(shifted) << 63).cast("bitcast", DOUBLE).cast("fptrunc", x.dtype)
+    series = [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, 11 if x.dtype == DOUBLE else 7)]
+    near = _clipped(r * r * r * _polynomial(r * r, series) + r, 1)
+
+    # The reduction is exact only so far. Lanes beyond that are rare, and left to the C library.
+    function, beyond = x.function, x.intrinsic("fabs") > 1e6
+    lanes = (*range(x.count), *[0] * (width(x.count) - x.count))
+    flags = function.pure(f"bitcast {beyond.shuffled(lanes)} to i{len(lanes)}")
+    before, slow, after = function.label, function.name(), function.name()
+    any_beyond = function.pure(f"icmp ne i{len(lanes)} {flags}, 0")
+    function.start(slow, f"br i1 {any_beyond}, label %{slow}, label %{after}")
+    far = beyond.where(x.intrinsic(name), near)
+    function.start(after)
+    text = f"phi {x.type} [{near.name}, %{before}], [{far.name}, %{slow}]"
+    return function.value(text, x.dtype, x.count)
 
 
 def log(x: Vector) -> Vector:
@@ -101,7 +134,3 @@ def log1p(x: Vector) -> Vector:
     rounded = x + 1
     exact = rounded.equals(1) | x.equals(np.inf)
     return exact.where(x, log(rounded) * (x / (rounded - 1)))
-
-
-def power(x: Vector, y: Vector) -> Vector:
-    return c_function("pow", x, y)

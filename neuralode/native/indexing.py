@@ -34,8 +34,18 @@ def _zero(graph: Graph) -> View:
     return graph.constant(0, INDEX)
 
 
-def _write(graph: Graph, x: View, part: View, starts: Sequence[int], steps: Shape = ()) -> View:
-    return graph.update(x, part, lambda x: (x.sliced(starts, part.shape, steps), _zero(graph)))
+def _write(
+    graph: Graph,
+    x: View,
+    part: View,
+    starts: Sequence[int],
+    steps: Shape = (),
+    combine: Combine | None = None,
+) -> View:
+    def place(x: View) -> tuple[View, View]:
+        return x.sliced(starts, part.shape, steps), _zero(graph)
+
+    return graph.update(x, part, place, combine=combine)
 
 
 def _concatenate(graph: Graph, op: Instruction, *parts: View) -> View:
@@ -49,25 +59,27 @@ def _concatenate(graph: Graph, op: Instruction, *parts: View) -> View:
     return result
 
 
-def pad(
-    graph: Graph, x: View, fill: View, lows: Sequence[int], highs: Sequence[int], steps: Shape
-) -> View:
-    """Entries are placed `steps` apart. Negative padding cuts."""
-    spans = [max((n - 1) * step + 1, 0) for n, step in zip(x.shape, steps)]
-    shape = tuple(int(low + span + high) for low, span, high in zip(lows, spans, highs))
-    firsts, cuts = (
-        [max(-(n // step), 0) for n, step in zip(ends, steps)] for ends in (lows, highs)
-    )
-    kept = x.sliced(firsts, tuple(int(max(n - a - b, 0)) for n, a, b in zip(x.shape, firsts, cuts)))
-    if kept.shape == shape:
-        return kept
-    starts = [int(low + first * step) for low, first, step in zip(lows, firsts, steps)]
-    return _write(graph, fill.spread(shape), kept, starts, steps)
+class Padding(NamedTuple):
+    """Where the entries of a padded array lie in the result."""
 
+    shape: Shape
+    kept: View
+    starts: list[int]
+    steps: Shape
 
-def _pad(graph: Graph, op: Instruction, x: View, fill: View) -> View:
-    lows, highs = (op.attributes[f"edge_padding_{side}"] for side in ("low", "high"))
-    return pad(graph, x, fill, lows, highs, tuple(n + 1 for n in op.attributes["interior_padding"]))
+    @classmethod
+    def of(cls, x: View, lows: Sequence[int], highs: Sequence[int], steps: Shape) -> "Padding":
+        """Entries are placed `steps` apart. Negative padding cuts."""
+        spans = [max((n - 1) * step + 1, 0) for n, step in zip(x.shape, steps)]
+        shape = tuple(low + span + high for low, span, high in zip(lows, spans, highs))
+        firsts, cuts = ([max(-(n // k), 0) for n, k in zip(ends, steps)] for ends in (lows, highs))
+        kept = x.sliced(firsts, tuple(max(n - a - b, 0) for n, a, b in zip(x.shape, firsts, cuts)))
+        return cls(shape, kept, [low + i * k for low, i, k in zip(lows, firsts, steps)], steps)
+
+    def onto(self, graph: Graph, background: View, combine: Combine | None = None) -> View:
+        if self.kept.shape == self.shape and combine is None:
+            return self.kept
+        return _write(graph, background, self.kept, self.starts, self.steps, combine)
 
 
 class Window(NamedTuple):
@@ -82,7 +94,8 @@ class Window(NamedTuple):
     def over(self, graph: Graph, x: View, fill: View, positions: Shape) -> View:
         """A view whose first axes are the window's positions, and the rest its entries."""
         lows, highs = np.reshape(self.padding, (-1, 2)).T.tolist()
-        padded = pad(graph, x, fill, lows, highs, self.base_dilation)
+        padding = Padding.of(x, lows, highs, self.base_dilation)
+        padded = padding.onto(graph, fill.spread(padding.shape))
         twice = padded._replace(strides=padded.strides * 2)
         return twice.sliced((), positions + self.shape, self.steps + self.dilation)
 
@@ -172,7 +185,6 @@ RULES: dict[str, Callable[..., View]] = {
     "reshape": lambda graph, op, x: graph.reshape(x, op.types[0].shape),
     "reverse": lambda graph, op, x: reverse(x, op.attributes["dimensions"]),
     "concatenate": _concatenate,
-    "pad": _pad,
     "dynamic_slice": _dynamic_slice,
     "dynamic_update_slice": _dynamic_update_slice,
     "gather": _gather,

@@ -8,10 +8,12 @@ import numpy as np
 
 from neuralode.native import memory
 from neuralode.native.arithmetic import evaluate
-from neuralode.native.assembly import Function, Vector
+from neuralode.native.assembly import Function, Vector, width
 from neuralode.native.graph import INDEX, Formula, Op, scalar
 from neuralode.native.machine import ACCUMULATORS, MOST_IN_REGISTERS, VECTOR_BYTES
 from neuralode.native.views import Array, Shape, View, stored
+
+FEW_OPERATIONS, ROWS_FOLDED = 8, 4
 
 Span = tuple[int | str, int]  # along one axis: where a block starts, and its length
 
@@ -154,6 +156,10 @@ def fused(
     outputs = [stored(op.results[0], shape) for op in maps if op.results[0] in kept]
     totals = [stored(array, shape, others) for op in reductions for array in op.results]
     shape, spans = _plan(shape, [x for op in ops for x in op.operands] + outputs + totals)
+    if others and len(shape) - 1 in reduced and len(ops) <= FEW_OPERATIONS:
+        # Adding up the lanes of several rows together takes far fewer shuffles than one by one.
+        axis = max(others, key=lambda axis: (shape[axis] % ROWS_FOLDED == 0, axis))
+        spans[axis] = 0, max(spans[axis][1], min(shape[axis], ROWS_FOLDED))
 
     def combine(block: Block, old: list[Vector], new: list[Vector]) -> list[Vector]:
         results: list[Vector] = []
@@ -233,31 +239,33 @@ def product(start: Start, op: Op) -> None:
     """A few rows by a few vectors of the result stay in registers while the sum runs."""
     (a, b), shape, kept = op.operands, op.shape, op.detail
     result, column = stored(op.results[0], shape, range(kept)), kept - 1
-    lanes = VECTOR_BYTES // a.dtype.itemsize
+    lanes = min(VECTOR_BYTES // a.dtype.itemsize, width(shape[column] + 1) // 2)
     row = max((i for i in range(column) if not b.strides[i]), key=shape.__getitem__, default=None)
+    vectors = min(math.ceil(shape[column] / lanes), 8 if row is None else ACCUMULATORS // 6)
     steps = [1] * len(shape)
-    steps[column] = min(shape[column], lanes * (ACCUMULATORS // 6 if row is not None else 8))
+    steps[column] = min(shape[column], lanes * vectors)
     if row is not None:
-        most = min(ACCUMULATORS // math.ceil(steps[column] / lanes), 8, shape[row])
-        even = [n for n in range(most, most // 2, -1) if shape[row] % n == 0]
-        steps[row] = even[0] if even else most
-
-    def rows_of(block: Block, x: View) -> list[View]:
-        count, stride = (1, 0) if row is None else (block.extent[row], x.strides[row])
-        return [x._replace(offset=x.offset + i * stride) for i in range(count)]
-
-    def thin(block: Block) -> Block:
-        return block if row is None else block.moved(row, (block.spans[row][0], 1))
+        most = min(ACCUMULATORS // vectors, 8, shape[row])
+        steps[row] = next((n for n in range(most, most // 2, -1) if shape[row] % n == 0), most)
 
     def tile(outer: Block, _: list) -> None:
-        def step(block: Block, sums: list[Vector]) -> list[Vector]:
-            return [x + block.read(y) * block.read(b) for x, y in zip(sums, rows_of(outer, a))]
+        # A last vector that would be short overlaps the one before, and repeats some of its work.
+        length, height = outer.extent[column], 1 if row is None else outer.extent[row]
+        corners = [(i, min(j, length - lanes)) for i in range(height) for j in range(0, length, lanes)]
+        block = outer.moved(column, (outer.spans[column][0], lanes))
+        block = block if row is None else block.moved(row, (block.spans[row][0], 1))
 
-        zero = outer.function.constant(0, a.dtype).widened(outer.extent[column])
-        targets, line = rows_of(outer, result), thin(outer)
-        sums = line.sweep(shape, range(kept, len(shape)), step, [zero] * len(targets))
-        for target, value in zip(targets, sums):
-            line.write(target, value)
+        def parts(x: View) -> list[View]:
+            down, across = 0 if row is None else x.strides[row], x.strides[column]
+            return [x._replace(offset=x.offset + i * down + j * across) for i, j in corners]
+
+        def step(block: Block, sums: list[Vector]) -> list[Vector]:
+            return [s + block.read(x) * block.read(y) for s, x, y in zip(sums, parts(a), parts(b))]
+
+        zero = outer.function.constant(0, a.dtype).widened(lanes)
+        sums = block.sweep(shape, range(kept, len(shape)), step, [zero] * len(corners))
+        for target, value in zip(parts(result), sums):
+            block.write(target, value)
 
     order = sorted(range(kept), key=lambda axis: not b.strides[axis])  # b's panel stays in cache
     start([(0, n) for n in steps]).sweep(shape, order, tile, [])

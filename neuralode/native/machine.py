@@ -57,9 +57,11 @@ def _linker() -> llvm.LLJIT:
     return llvm.create_lljit_compiler(generator.target(0, True), use_jit_link=True)
 
 
-def load(code: bytes, *names: str) -> llvm.ResourceTracker:
+def load(objects: list[bytes], *names: str) -> llvm.ResourceTracker:
     """The addresses of `names`. The code is freed together with the result."""
-    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    builder = llvm.JITLibraryBuilder().add_current_process()
+    for code in objects:
+        builder.add_object_img(code)
     for name in names:
         builder.export_symbol(name)
     return builder.link(_linker(), f"program{next(_numbers)}")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from neuralode.native.graph import Graph, Unsupported
+from neuralode.native.graph import Combine, Graph, Unsupported
 from neuralode.native.indexing import Window, reverse
 from neuralode.native.parsing import Instruction
 from neuralode.native.views import SHORT_AXIS, View, layout, stored
@@ -15,9 +15,13 @@ from neuralode.native.views import SHORT_AXIS, View, layout, stored
 FEW_TERMS = 4
 
 
+def adder(graph: Graph) -> Combine:
+    return lambda pair: [graph.apply("add", *pair)]
+
+
 def total(graph: Graph, x: View, axes: Sequence[int]) -> View:
     zero = graph.constant(0, x.dtype)
-    return graph.reduce([x], [zero], axes, lambda pair: [graph.apply("add", *pair)])[0]
+    return graph.reduce([x], [zero], axes, adder(graph))[0]
 
 
 def contract(graph: Graph, a: View, b: View, kept: int) -> View:

@@ -42,10 +42,12 @@ class Buffer:
 class Writer:
     """Writes the body of a function that has the pointers `%scratch` and `%slots`."""
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: Module, arguments: Sequence[Array]) -> None:
         self.function = Function(module)
         self.registers: dict[Array, Vector] = {}
-        self.buffers: dict[Array, Buffer] = {}
+        self.arguments = {x: Buffer(f"%in{i}", holder=x) for i, x in enumerate(arguments)}
+        self.buffers = dict(self.arguments)
+        self.reused: set[Buffer] = set()
         self.scratch_bytes = self.slot_bytes = 0
         self._in_use: list[Buffer] = []
         self._spill_lines: dict[Array, int] = {}
@@ -107,6 +109,7 @@ class Writer:
 
     def give(self, buffer: Buffer, array: Array) -> Buffer:
         buffer.holder, self.buffers[array] = array, buffer
+        self.reused.add(buffer)
         return buffer
 
     def release(self, arrays: Iterable[Array]) -> None:
@@ -220,7 +223,9 @@ class Writer:
         """Start `heir` with the values of `x`: in the same buffer, if nothing else needs it."""
         readers = sum(other.array is x.array for other in step.ops[0].operands)
         readers += sum(x.array in inner.free for inner in step.scopes)
-        if x.array in spent and x.is_whole and readers == 1:
+        # An argument stays out of it if the values must end up in a result's buffer anyway.
+        detour = heir in wanted and wanted[heir].holder is None and x.array in self.arguments
+        if x.array in spent and x.is_whole and readers == 1 and not detour:
             self.give(self.buffers[x.array], heir)
             return
         if not is_small(heir):

@@ -4,6 +4,7 @@ When XLA loads one, it has them compiled here, and it says when it is done with 
 import ctypes
 import functools
 import importlib.resources
+import json
 import threading
 import zlib
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -27,37 +28,42 @@ class Program(ctypes.Structure):
     _fields_ = (("run", c_void_p), ("tiles", c_int64), ("workers", c_int64), ("users", c_int64))
 
 
-_programs: dict[bytes, Future[Program]] = {}  # the latest last
+_programs: dict[bytes, Program] = {}  # the latest last
 _lock = threading.Lock()
 _compiler = ThreadPoolExecutor(min(machine.CORES, 2), "neuralode compiler")
 
 
-def submit(text: str, tiles: int, workers: int) -> bytes:
-    """Start to compile while JAX goes on. Returns what the executable is to carry."""
-    _register()
+@functools.lru_cache(MOST_IDLE)
+def _generated(text: str, optimise: bool) -> Future[bytes]:
+    return _compiler.submit(machine.object_code, text, optimise)
+
+
+def start_compiling(text: str) -> bool:
+    """LLVM works while JAX goes on. Returns whether it optimises."""
     optimise = not jax.config.read("jax_disable_most_optimizations")
-    source = zlib.compress(f"{tiles} {workers} {optimise:d} {text}".encode(), 1)
+    _generated(text, optimise)
+    return optimise
+
+
+def pack(texts: list[str], tiles: int, workers: int) -> bytes:
+    """What an executable carries of a program: LLVM modules, one of which defines `@run`."""
+    _register()
+    modules = [(text, start_compiling(text)) for text in texts]
+    return zlib.compress(json.dumps([modules, tiles, workers]).encode(), 1)
+
+
+def _retained(source: bytes) -> Program:
+    modules, tiles, workers = json.loads(zlib.decompress(source))
     with _lock:
-        _find(source)
-    return source
-
-
-def _find(source: bytes) -> Future[Program]:
-    found = _programs.pop(source, None) or _compiler.submit(_compile, source)
-    idle = [
-        key for key, x in _programs.items() if x.done() and (x.exception() or not x.result().users)
-    ]
-    for key in idle[:-MOST_IDLE]:
-        del _programs[key]
-    _programs[source] = found
-    return found
-
-
-def _compile(source: bytes) -> Program:
-    tiles, workers, optimise, text = zlib.decompress(source).decode().split(" ", 3)
-    library = machine.load(machine.object_code(text, optimise == "1"), "run")
-    program = Program(library["run"], int(tiles), int(workers), 0)
-    program.library = library
+        program = _programs.pop(source, None)
+        if program is None:
+            library = machine.load([_generated(*x).result() for x in modules], "run")
+            program = Program(library["run"], tiles, workers, 0)
+            program.library = library
+        for key in [key for key, x in _programs.items() if not x.users][:-MOST_IDLE]:
+            del _programs[key]
+        _programs[source] = program
+        Handler(_register()["retain"])(ctypes.addressof(program))
     return program
 
 
@@ -75,9 +81,7 @@ def _instantiate(address: int) -> int | None:
     frame, handler = _words(address), _register()
     try:
         start, length = _words(_words(frame[FRAME_ATTRIBUTES])[0])[:2]
-        with _lock:
-            program = _find(ctypes.string_at(start, length)).result()
-            Handler(handler["retain"])(ctypes.addressof(program))
+        program = _retained(ctypes.string_at(start, length))
     except BaseException as error:  # nothing may be raised into XLA
         message = c_char_p(f"The native compiler failed: {error!r}".encode())
         text = ctypes.cast(message, c_void_p).value or 0
@@ -90,7 +94,7 @@ def _instantiate(address: int) -> int | None:
 def _register() -> dict[str, int]:
     text = importlib.resources.files(__package__).joinpath("handler.ll").read_text()
     names = "handle", "retain", "release", "type_id", "instantiate"
-    library = machine.load(generator.object_code(text, 0, True), *names)
+    library = machine.load([generator.object_code(text, 0, True)], *names)
     info = (c_int64 * 3)(24, 0, library["release"])
     # XLA may use these while Python shuts down, so they are never freed.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((library, info, _programs, _instantiate)))

@@ -10,6 +10,7 @@ import numpy as np
 from neuralode.native import indexing, linear_algebra, products
 from neuralode.native.arithmetic import OPERATIONS
 from neuralode.native.graph import BOOL, INDEX, Combine, Graph, Unsupported, scalar
+from neuralode.native.machine import MOST_IN_REGISTERS
 from neuralode.native.parsing import Instruction, Region
 from neuralode.native.views import View
 
@@ -24,6 +25,7 @@ class Translator:
         self.graph = graph
         self.values: dict[int, View] = {}
         self.transposed: dict[View, Callable[[Sequence[int]], View]] = {}
+        self.in_zeros: dict[View, indexing.Padding] = {}
 
     def run(self, region: Region, arguments: Sequence[View]) -> list[View]:
         values = self.values
@@ -37,6 +39,9 @@ class Translator:
         name = op.attributes.get("call_target_name", op.name)
         if op.types and all(0 in x.shape for x in op.types):
             return [self.graph.constant(np.zeros(*x)) for x in op.types]
+        if name == "add" and (padded := [x for x in operands if x in self.in_zeros]):
+            other = operands[operands[0] is padded[-1]]
+            return self.in_zeros[padded[-1]].onto(self.graph, other, products.adder(self.graph))
         if name in OPERATIONS:
             return self.graph.apply(name, *operands, dtype=op.types[0].dtype)
         if name in UNCHANGED:
@@ -87,6 +92,16 @@ class Translator:
         ):
             raise Unsupported("rounding to a lower precision")
         return x
+
+    def _pad(self, op: Instruction, x: View, fill: View) -> View:
+        """The gradient of a slice is padded with zeros and added. That touches just the slice."""
+        lows, highs = (op.attributes[f"edge_padding_{side}"] for side in ("low", "high"))
+        steps = tuple(n + 1 for n in op.attributes["interior_padding"])
+        padding = indexing.Padding.of(x, lows, highs, steps)
+        result = padding.onto(self.graph, fill.spread(padding.shape))
+        if scalar(fill) == 0 and result.size > MOST_IN_REGISTERS and 0 < x.size < result.size:
+            self.in_zeros[result] = padding
+        return result
 
     def _transpose(self, op: Instruction, x: View) -> View:
         return self.transposed.get(x, x.along)(op.attributes["permutation"])

@@ -5,54 +5,74 @@ timing, so that a run gives the same bits each time.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import Jaxpr, subjaxprs
+from jaxtyping import Array
 
 from neuralode.core.problem import Problem
 from neuralode.transforms.tiles import Tiles
 
 MOST_TILES = 64
-FEWEST_SAMPLES = 16  # in a tile: they fill a vector
-# A tile runs on one core. Beyond this work in one evaluation, XLA's threads win within a product.
+FULL_TILE = 16  # samples: they fill a vector, and share the work on a parameter's gradient
+LEAST_FLOPS = 20_000  # in one evaluation of a tile, for a smaller one to be worth a thread
+# A tile runs on one core. Beyond these, XLA's threads within a product are faster.
 MOST_FLOPS = 32e6
+MOST_MATRIX_BYTES = 2**20  # so that they stay in a core's cache
 ENTRY_FLOPS = 4  # what an operation on one entry costs, against those of a product
 CONVOLUTION_WEIGHT = 1 / 8  # XLA is that much slower at them
-MOST_PARAMETER_BYTES = 2**20  # so that they stay in a core's cache
 
 
-def tiles_for(problem: Problem) -> Tiles | None:
+class Cost(NamedTuple):
+    """Of one evaluation of the field for one sample."""
+
+    flops: float
+    matrix_bytes: int  # of the larger operand of each product
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Cost":
+        def one(x: Array, levels: int) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(x.shape[levels:], x.dtype)
+
+        params = tuple(one(x, sum(own)) for x, own in zip(problem.params, problem.batch.levels))
+        field = jax.make_jaxpr(problem.system.field)
+        return _cost(field(params, one(problem.origin, 1), one(problem.y0, 1)).jaxpr)
+
+
+def tiles_for(problem: Problem, cost: Cost) -> Tiles | None:
+    """The longest level of the batch, in an even number of parts."""
     shape = problem.batch.shape
     if not shape or not min(shape):
         return None
-    level = shape.index(max(shape))
-    count = min(math.prod(shape) // FEWEST_SAMPLES, shape[level], MOST_TILES)
-    if count < 2:
+    samples, length = math.prod(shape), max(shape)
+    fewest = LEAST_FLOPS / max(cost.flops, 1)
+    if problem.y0.shape[1] < 4 * FULL_TILE or cost.matrix_bytes > cost.flops / 4:
+        fewest = max(fewest, min(samples / 2, FULL_TILE))
+    if samples <= FULL_TILE and samples < 2 * fewest:
         return None
-    return Tiles(problem.batch, level, math.ceil(shape[level] / math.ceil(shape[level] / count)))
+    size = math.ceil(length / min(2 * math.ceil(samples / 2 / min(fewest, FULL_TILE)), MOST_TILES))
+    size += -size % 4 * (size > 4)
+    return Tiles(problem.batch, shape.index(length), size) if size < length else None
 
 
-def native_is_faster(tile: Problem) -> bool:
-    """`tile` may hold just the types of its arrays."""
-    slope = jax.make_jaxpr(Problem.slope)(tile, tile.origin, tile.y0)
-    flops, largest = _work(slope.jaxpr)
-    return flops <= MOST_FLOPS and largest <= MOST_PARAMETER_BYTES
+def native_is_faster(problem: Problem, cost: Cost, tiles: Tiles | None) -> bool:
+    samples = math.prod((tiles.own if tiles else problem.batch).shape)
+    return samples * cost.flops <= MOST_FLOPS and cost.matrix_bytes <= MOST_MATRIX_BYTES
 
 
-def _work(jaxpr: Jaxpr) -> tuple[float, int]:
-    """The flops, and the bytes of the larger operands of all products."""
-    parts = [_work(inner) for inner in subjaxprs(jaxpr)]
+def _cost(jaxpr: Jaxpr) -> Cost:
+    parts = [_cost(inner) for inner in subjaxprs(jaxpr)]
     for equation in jaxpr.eqns:
         inputs: list[Any] = [x.aval for x in equation.invars]
         entries = sum(getattr(x.aval, "size", 0) for x in equation.outvars)
         if equation.primitive.name == "dot_general":
             summed = equation.params["dimension_numbers"][0][0]
             terms = math.prod(inputs[0].shape[axis] for axis in summed)
-            parts.append((2 * entries * terms, max(x.size * x.dtype.itemsize for x in inputs)))
+            parts.append(Cost(2 * entries * terms, max(x.size * x.dtype.itemsize for x in inputs)))
         elif equation.primitive.name == "conv_general_dilated":
             channels = inputs[1].shape[equation.params["dimension_numbers"].rhs_spec[0]]
-            parts.append((2 * entries * inputs[1].size / channels * CONVOLUTION_WEIGHT, 0))
+            parts.append(Cost(2 * entries * inputs[1].size / channels * CONVOLUTION_WEIGHT, 0))
         else:
-            parts.append((ENTRY_FLOPS * entries, 0))
-    return sum(x[0] for x in parts), sum(x[1] for x in parts)
+            parts.append(Cost(ENTRY_FLOPS * entries, 0))
+    return Cost(sum(x.flops for x in parts), sum(x.matrix_bytes for x in parts))

@@ -8,8 +8,8 @@ import jax
 
 from neuralode.core.failures import LAST_BACKEND
 from neuralode.core.problem import Outcome, Problem, Settings
-from neuralode.native import Unsupported, compile_function
-from neuralode.transforms.costs import native_is_faster, tiles_for
+from neuralode.native import Stored, Unsupported, compile_function
+from neuralode.transforms.costs import Cost, native_is_faster, tiles_for
 from neuralode.transforms.tiles import Tiles
 
 
@@ -27,14 +27,24 @@ def run_forward(
     forward: Callable[[Problem], tuple[Outcome, Any]], problem: Problem, settings: Settings
 ) -> tuple[Outcome, Any]:
     """The outcome, one row a sample, and a record that only `run_backward` may open."""
-    tiles, native = tiles_for(problem), None
-    tiled, axes = tiles.of_problem(problem) if tiles else (problem, None)
-    if settings.backend == "native" or (settings.backend == "auto" and _pays(tiled, axes)):
-        native = _compiled(forward, settings, (tiled,), (axes,) if tiles else None)
-    tiles = tiles if native else None
-    outcome, content = native(tiled) if native else forward(problem)
-    LAST_BACKEND.set("native" if native else "xla")
-    return tiles.joined_rows(outcome) if tiles else outcome, Record(content, tiles, bool(native))
+
+    def storing(problem: Problem) -> tuple[Outcome, Stored]:
+        outcome, content = forward(problem)
+        return outcome, Stored.of(content)
+
+    usable = jax.default_backend() == "cpu" and not jax.config.values["jax_disable_jit"]
+    if settings.backend == "native" or (settings.backend == "auto" and usable):
+        cost = Cost.of(problem)
+        tiles = tiles_for(problem, cost)
+        tiled, axes = tiles.of_problem(problem) if tiles else (problem, None)
+        worth_it = settings.backend == "native" or native_is_faster(problem, cost, tiles)
+        if worth_it and (native := _compiled(storing, settings, (tiled,), axes and (axes,))):
+            outcome, content = native(tiled)
+            LAST_BACKEND.set("native")
+            return tiles.joined_rows(outcome) if tiles else outcome, Record(content, tiles, True)
+    outcome, content = forward(problem)
+    LAST_BACKEND.set("xla")
+    return outcome, Record(content, None, False)
 
 
 def run_backward(
@@ -46,25 +56,27 @@ def run_backward(
 ) -> tuple[Any, tuple]:
     """`backward(problem, record, rows)` gives arrays with one row a sample, and for each parameter
     its gradient or None. Samples that only fill a tile get rows of zeros, and must add nothing."""
+    if not record.native:
+        LAST_BACKEND.set("xla")
+        return backward(problem, record.content, rows)
+
+    def opening(problem: Problem, content: Stored, rows: Any) -> tuple[Any, tuple]:
+        return backward(problem, content.opened(), rows)
+
     tiles, arguments, axes = record.tiles, (problem, record.content, rows), None
     if tiles:
         tiled, problem_axes = tiles.of_problem(problem)
         arguments, axes = (tiled, record.content, tiles.of_rows(rows)), (problem_axes, 0, 0)
-    native = _compiled(backward, settings, arguments, axes) if record.native else None
-    found, gradient = (native or (jax.vmap(backward, axes) if tiles else backward))(*arguments)
+    native = _compiled(opening, settings, arguments, axes)
+    found, gradient = (native or (jax.vmap(opening, axes) if tiles else opening))(*arguments)
     LAST_BACKEND.set("native" if native else "xla")
     if tiles:
         return tiles.joined_rows(found), tiles.joined_gradient(gradient)
     return found, gradient
 
 
-def _pays(tiled: Problem, axes: Problem | None) -> bool:
-    usable = jax.default_backend() == "cpu" and not jax.config.values["jax_disable_jit"]
-    return usable and native_is_faster(_one_tile(tiled, axes))
-
-
 def _compiled(
-    function: Callable, settings: Settings, arguments: tuple, axes: tuple | None
+    function: Callable, settings: Settings, arguments: tuple, axes: Any
 ) -> Callable | None:
     """`function` as machine code, mapped over `axes`; or None if it must run on XLA."""
     forced = settings.backend == "native"

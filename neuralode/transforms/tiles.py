@@ -14,15 +14,15 @@ from neuralode.core.problem import Problem
 
 @dataclass(frozen=True)
 class Tiles:
-    """One level of `batch` in `count` equal parts. Arrays get the tiles as a new first axis."""
+    """One level of `batch` in parts of `size`. Arrays get the tiles as a new first axis."""
 
     batch: Batch
     level: int
-    count: int
+    size: int
 
     @property
-    def size(self) -> int:
-        return math.ceil(self.batch.shape[self.level] / self.count)
+    def count(self) -> int:
+        return math.ceil(self.batch.shape[self.level] / self.size)
 
     @property
     def own(self) -> Batch:

@@ -137,5 +137,5 @@ def test_eager_calls_compile_once(monkeypatch):
     slope = jax.grad(end, 1)
     slope(2.0, 0.7)
     monkeypatch.setattr("neuralode.native.call.translate", None)
-    monkeypatch.setattr("neuralode.native.runtime.submit", None)
+    monkeypatch.setattr("neuralode.native.runtime.pack", None)
     np.testing.assert_allclose(slope(1.0, 0.2), -1.5 * np.exp(-0.3), rtol=1e-3)

@@ -136,6 +136,7 @@ def test_moving_data(draw):
             x,
         )
         yield lambda x: jnp.broadcast_to(x[:, None], (len(x), 3, *x.shape[1:])), x
+        yield lambda x: x + jnp.pad(x[1:], [(min(len(x), 1), 0), (0, 0), (0, 0)]) + x, x
         yield lambda x, fill: lax.pad(x, fill, pads), x, draw.array((), x.dtype)
         yield (lambda: lax.broadcasted_iota("int32", x.shape, axis),)
 
