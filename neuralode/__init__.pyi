@@ -1,6 +1,6 @@
 from . import auditing as auditing, data as data, models as models, training as training
 from .auditing import audit as audit
-from .core.failures import failure_reason as failure_reason
+from .core.failures import failure_reason as failure_reason, unwrap_failures as unwrap_failures
 from .core.solution import (
     Solution as Solution,
     SolveError as SolveError,
@@ -8,6 +8,7 @@ from .core.solution import (
     Status as Status,
     Work as Work,
 )
+from .core.tableau import Tableau as Tableau
 from .data import (
     DataError as DataError,
     Dataset as Dataset,
@@ -25,6 +26,11 @@ from .gradients import (
     Backsolve as Backsolve,
     Forward as Forward,
     Reversible as Reversible,
+)
+from .gradients.adjoint.error_control import (
+    Entrywise as Entrywise,
+    ErrorControl as ErrorControl,
+    Normwise as Normwise,
 )
 from .models import (
     CNF as CNF,
@@ -45,5 +51,7 @@ from .solving.hybrid import Event as Event, Impulses as Impulses
 from .solving.inputs import Input as Input
 from .solving.steady import steady_state as steady_state
 from .training import TrainingError as TrainingError
+from .transforms.method import Gradient as Gradient
+from .transforms.reverse import ReverseMode as ReverseMode
 
 __version__: str

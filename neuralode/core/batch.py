@@ -45,6 +45,20 @@ class Batch:
         """Reduce over the samples that share each copy of a parameter."""
         return reduce(self.unflatten(per_sample), axis=_shared(levels))
 
+    def own_axes(self, param: Array, index: int) -> tuple[int, ...]:
+        """Those of one copy of parameter `index`, or of an array like it."""
+        return tuple(range(sum(self.levels[index]), param.ndim))
+
+    def entries(self, param: Array, index: int) -> int:
+        return math.prod(param.shape[axis] for axis in self.own_axes(param, index))
+
+    def worst(self, ratios: Array, param: Array, index: int) -> Array:
+        """For each sample, the largest ratio in its copy of a parameter. NaN is infinite."""
+        ratios = jnp.broadcast_to(jnp.where(jnp.isnan(ratios), jnp.inf, ratios), param.shape)
+        return self.to_samples(
+            jnp.max(ratios, self.own_axes(param, index), initial=0), self.levels[index]
+        )
+
 
 def _shared(levels: Levels) -> tuple[int, ...]:
     return tuple(level for level, varies in enumerate(levels) if not varies)

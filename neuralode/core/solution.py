@@ -21,10 +21,13 @@ class Status(enum.IntEnum):
     DRIFT = 7
     EVENTS_PILE_UP = 8
     UNSTABLE = 9
+    INACCURATE = 10
+    SLIDING = 11
+    COARSE_TIME = 12
 
 
 class SolveError(RuntimeError):
-    """A forward or backward pass failed. Under `jit`, JAX wraps it in its own `RuntimeError`."""
+    """A forward or backward pass failed. Under `jit`, catch it with `unwrap_failures`."""
 
 
 class Stats(NamedTuple):
@@ -53,7 +56,8 @@ class Work(NamedTuple):
 class Solution(eqx.Module):
     """The state at each of `ts`, with time as the first axis of every leaf of `ys`.
 
-    Values that a failed solve never reached are NaN, and `t_reached` is where it stopped. If an
+    Values that a failed solve never reached are NaN, and `t_reached` is where it stopped. Values
+    after `t_accurate` could not be brought within the tolerance, as in a long chaotic solve. If an
     event can stop the solve, `event_time` and `event_state` say where (NaN if none did), and
     `event_index` says which (-1 if none).
     """
@@ -63,6 +67,7 @@ class Solution(eqx.Module):
     cost: Array | None
     status: Array
     t_reached: Array
+    t_accurate: Array
     stats: Stats
     event_time: Array | None = None
     event_state: PyTree = None

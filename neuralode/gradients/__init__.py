@@ -1,7 +1,7 @@
 """The gradient methods, one to a file, and what makes JAX's transformations reach them."""
 
 from neuralode.core.choices import unknown_choice
-from neuralode.gradients.adjoint.step import Adjoint
+from neuralode.gradients.adjoint.method import Adjoint
 from neuralode.gradients.backprop import Backprop
 from neuralode.gradients.backsolve import Backsolve
 from neuralode.gradients.forward import Forward

@@ -17,7 +17,7 @@ from neuralode.stepping.dense import Step, write_saves
 from neuralode.stepping.forward import ForwardStepper, Position, begin, blank_step, finish
 from neuralode.stepping.loop import running, trial_step
 from neuralode.transforms.engine import run_backward, run_forward
-from neuralode.transforms.method import Gradient, Inputs, checked
+from neuralode.transforms.method import Differentiated, Gradient, checked
 
 DEFAULT_BYTES = 2**23
 
@@ -36,13 +36,15 @@ class Backprop(Gradient):
     def default_max_steps(self, state_bytes: int) -> int:
         return min(max(DEFAULT_BYTES // (16 * state_bytes), 256), 4096)
 
-    def jvp(self, problem: Problem, settings: Settings, tangents: Inputs) -> tuple[Outcome, Array]:
+    def jvp(
+        self, problem: Problem, settings: Settings, tangents: Differentiated
+    ) -> tuple[Outcome, Array]:
         if problem.system.events:
             problem = _first_order_only(problem)
 
         wanted = jax.tree.map(lambda _: True, tangents)
 
-        def solve(problem: Problem, inputs: Inputs) -> tuple[Array, Outcome]:
+        def solve(problem: Problem, inputs: Differentiated) -> tuple[Array, Outcome]:
             outcome = self._unrolled(inputs.into(problem), settings)
             return outcome.ys, outcome
 
@@ -52,13 +54,13 @@ class Backprop(Gradient):
             )
             return outcome, pullback
 
-        def transpose(given: tuple[Problem, Any], ys_bar: Array) -> Inputs:
-            def backward(_: Problem, pullback: Callable, ys_bar: Array) -> Inputs:
+        def transpose(given: tuple[Problem, Any], ys_bar: Array) -> Differentiated:
+            def backward(_: Problem, pullback: Callable, ys_bar: Array) -> Differentiated:
                 return pullback(ys_bar)[0]
 
-            return Inputs(*run_backward(backward, given[0], settings, given[1], ys_bar))
+            return Differentiated(*run_backward(backward, given[0], settings, given[1], ys_bar))
 
-        def apply(given: tuple[Problem, Any], tangents: Inputs) -> Array:
+        def apply(given: tuple[Problem, Any], tangents: Differentiated) -> Array:
             return _push_forward(solve, given[0], settings, tangents)
 
         outcome, record = run_forward(forward, problem, settings)
@@ -99,7 +101,9 @@ class Backprop(Gradient):
         return finish(problem, position, ys)
 
 
-def _push_forward(solve: Callable, problem: Problem, settings: Settings, tangents: Inputs) -> Array:
+def _push_forward(
+    solve: Callable, problem: Problem, settings: Settings, tangents: Differentiated
+) -> Array:
     """The tangent of `ys`. Tangents travel as parameters, so they are tiled with their samples."""
     batch, count = problem.batch, len(problem.params)
     dots, tree = jax.tree.flatten(tangents._replace(y0=jax.tree.map(batch.unflatten, tangents.y0)))

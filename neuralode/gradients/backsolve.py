@@ -14,19 +14,22 @@ from jaxtyping import Array
 from neuralode.core.batch import select
 from neuralode.core.problem import Outcome, Problem, Settings
 from neuralode.core.solution import Status
-from neuralode.gradients.adjoint.error_control import Estimate, costate_error, slack
-from neuralode.stepping.control import Control, control_for, largest, state_error
-from neuralode.stepping.forward import integrate
+from neuralode.gradients.adjoint.error_control import Estimate, costate_ratio
+from neuralode.stepping.control import Control, control_for, largest
+from neuralode.stepping.forward import peak_of
+from neuralode.stepping.global_error import solve_controlled
 from neuralode.stepping.jumps import cross_jump, pick, previous_jump
 from neuralode.stepping.loop import Progress, Trial, march
 from neuralode.stepping.runge_kutta import Stage, stage_slopes
 from neuralode.stepping.sums import combine, total
+from neuralode.stepping.tolerance import DECAY, ROUNDING_UNITS, tolerance
 from neuralode.transforms.backward import Seed, linearise, pull_through_jump
-from neuralode.transforms.method import Inputs, Moving
+from neuralode.transforms.method import Differentiated, ParamsOrNone
 from neuralode.transforms.reverse import ReverseMode
 
-GROWTH = 4.0
-DRIFT_TOLERANCES = 50
+GROWTH = 4.0  # of the step size; steps are cut at every save, and must soon recover
+DRIFT_TOLERANCES = 50  # in rtol: half of the bound that the default gradient keeps
+LEAST_SIZE = 1e-2  # of its peak: a component that began at zero cannot be rebuilt relatively
 GROSS_DRIFT = 0.1  # of the state's size: the bound for fixed steps, which promise no tolerance
 
 
@@ -39,16 +42,17 @@ class Sample(NamedTuple):
     drifted: Array
 
 
-State = tuple[Sample, Moving]  # and the gradient so far
+BacksolveState = tuple[Sample, ParamsOrNone]  # and the gradient so far
 
 
 @dataclass(frozen=True)
 class BacksolveStepper:
     problem: Problem
     settings: Settings
-    params: Moving
+    params: ParamsOrNone
     ys: Array
     ys_bar: Array
+    peak: Array  # of each component of the state
 
     @property
     def control(self) -> Control:
@@ -58,14 +62,14 @@ class BacksolveStepper:
     def max_steps(self) -> int:
         return 2 * self.settings.max_steps + self.problem.ts.shape[1]
 
-    def unfinished(self, t: Array, state: State) -> Array:
+    def unfinished(self, t: Array, state: BacksolveState) -> Array:
         return (t < 0) & ~state[0].drifted
 
-    def limit(self, t: Array, h: Array, state: State) -> Array:
+    def limit(self, t: Array, h: Array, state: BacksolveState) -> Array:
         save_time = pick(self.problem.ts, state[0].save)
         return -jnp.maximum(save_time, previous_jump(self.problem, -t))
 
-    def attempt(self, t: Array, t_next: Array, state: State, active: Array) -> Trial:
+    def attempt(self, t: Array, t_next: Array, state: BacksolveState, active: Array) -> Trial:
         problem, tableau, (sample, gradient) = self.problem, self.settings.tableau, state
         start, end = jnp.where(active, -t, 0), jnp.where(active, -t_next, 0)
         h = (end - start)[:, None]
@@ -85,17 +89,20 @@ class BacksolveStepper:
         error = largest(0 * (y + costate))
         if tableau.error is not None and problem.dt is None:
             of_y, of_costate = h * combine(tableau.error, slopes)
-            estimate = Estimate(of_costate, costate_size)
+            y_size = jnp.maximum(jnp.maximum(jnp.abs(y), jnp.abs(both[0])), self.peak * LEAST_SIZE)
+            allowed = tolerance(
+                problem, tableau, y_size, jnp.maximum(y_size, sample.y_peak), self.peak
+            )
+            size = costate_size + DECAY * sample.costate_peak
+            estimate = Estimate(of_costate, size, ROUNDING_UNITS * problem.eps * size)
             error += jnp.maximum(
-                state_error(
-                    problem, tableau, of_y, both[0], y, jnp.maximum(jnp.abs(y), sample.y_peak)
-                ),
-                costate_error(problem, estimate, sample.costate_peak, slack(y.shape[1])),
+                largest(jnp.abs(of_y) / allowed),
+                costate_ratio(problem, estimate, self.peak + problem.atol / problem.rtol),
             )
         # One sample's NaN would reach the gradient that all share, so then all try again.
         error = jnp.where(jnp.isfinite(error).all(where=active), error, jnp.maximum(error, 1.01))
 
-        def commit(accepted: Array) -> tuple[State, None]:
+        def commit(accepted: Array) -> tuple[BacksolveState, None]:
             terms = [
                 pullback(select(accepted, -float(b) * h * stage_costate, 0))[1]
                 for b, pullback, stage_costate in zip(tableau.b, pullbacks, stage_costates)
@@ -122,7 +129,7 @@ class BacksolveStepper:
             )
             return (select(accepted, stepped, sample), new_gradient), None
 
-        return Trial(error, commit)
+        return Trial(error, commit, len(slopes))
 
     def at_save(self, sample: Sample) -> Sample:
         """Check the rebuilt state, go on from the saved one, and add the loss's cotangent."""
@@ -132,7 +139,7 @@ class BacksolveStepper:
         spread = min(saved.shape[1] ** 0.5, 10)  # among many components, some are small by chance
         rtol = DRIFT_TOLERANCES * jnp.maximum(problem.rtol, 10 * problem.eps)
         rtol = jnp.minimum(rtol * spread, jnp.maximum(rtol, 5 * GROSS_DRIFT))
-        size = jnp.maximum(sample.y_peak, jnp.abs(expected))
+        size = jnp.maximum(jnp.maximum(sample.y_peak, jnp.abs(expected)), self.peak * LEAST_SIZE)
         tolerance = (rtol if problem.dt is None else GROSS_DRIFT * spread) * size
         close = jnp.abs(sample.y - expected) <= tolerance + DRIFT_TOLERANCES * problem.atol
         return sample._replace(
@@ -150,23 +157,24 @@ class Backsolve(ReverseMode):
     name: ClassVar[str] = "backsolve"
     unsupported: ClassVar[frozenset[str]] = frozenset({"events", "implicit solvers"})
 
-    def forward_pass(self, problem: Problem, settings: Settings) -> tuple[Outcome, Outcome]:
-        outcome = integrate(problem, settings)
-        return outcome, outcome
+    def forward_pass(self, problem: Problem, settings: Settings) -> tuple[Outcome, tuple]:
+        outcome, evidence, _ = solve_controlled(problem, settings)
+        return outcome, (outcome, peak_of(problem, evidence.excursion))
 
     def backward_pass(
-        self, problem: Problem, settings: Settings, params: Moving, record: Outcome, seed: Seed
-    ) -> tuple[Progress, Inputs]:
-        y, costate = pick(record.ys, seed.last), pick(seed.ys_bar, seed.last)
+        self, problem: Problem, settings: Settings, params: ParamsOrNone, record: tuple, seed: Seed
+    ) -> tuple[Progress, Differentiated]:
+        outcome, peak = record
+        y, costate = pick(outcome.ys, seed.last), pick(seed.ys_bar, seed.last)
         undrifted = jnp.zeros(len(y), bool)
         sample = Sample(y, costate, seed.last - 1, jnp.abs(y), jnp.abs(costate), undrifted)
-        mean_step = record.t / jnp.maximum(record.steps, 1)
+        mean_step = outcome.t / jnp.maximum(outcome.steps, 1)
         progress, (sample, gradient) = march(
-            BacksolveStepper(problem, settings, params, record.ys, seed.ys_bar),
+            BacksolveStepper(problem, settings, params, outcome.ys, seed.ys_bar, peak),
             Progress.start(-pick(problem.ts, seed.last), jnp.where(mean_step > 0, mean_step, 1)),
             (sample, jax.tree.map(jnp.zeros_like, params)),
         )
         # Steps that give out on the way back are the same fault at its worst.
         lost = sample.drifted | (progress.status != Status.OK)
         progress = progress._replace(status=jnp.where(lost, Status.DRIFT, 0).astype(jnp.int32))
-        return progress, Inputs(sample.costate, gradient)
+        return progress, Differentiated(sample.costate, gradient)

@@ -12,7 +12,7 @@ from jaxtyping import Array
 from neuralode.core.batch import select
 from neuralode.core.problem import Outcome, Problem, Settings
 from neuralode.internals.linear import linear_map
-from neuralode.transforms.method import Gradient, Inputs
+from neuralode.transforms.method import Differentiated, Gradient
 from neuralode.transforms.primitive import solve_problem
 from neuralode.transforms.variational import ys_tangent
 
@@ -25,8 +25,11 @@ class Forward(Gradient):
     """Solve the variational equation. Under `jax.grad` that is one solve for each input entry."""
 
     name: ClassVar[str] = "forward"
+    controls_global_error: ClassVar[bool] = True
 
-    def jvp(self, problem: Problem, settings: Settings, tangents: Inputs) -> tuple[Outcome, Array]:
+    def jvp(
+        self, problem: Problem, settings: Settings, tangents: Differentiated
+    ) -> tuple[Outcome, Array]:
         outcome = solve_problem(problem, settings)
         wanted = jax.tree.map(lambda _: True, tangents)
         return outcome, linear_map(
@@ -39,8 +42,8 @@ class Forward(Gradient):
 
 
 def _entry_by_entry(
-    problem: Problem, reached: Array, settings: Settings, wanted: Inputs, ys_bar: Array
-) -> Inputs:
+    problem: Problem, reached: Array, settings: Settings, wanted: Differentiated, ys_bar: Array
+) -> Differentiated:
     """The gradient from unit tangents. Samples are independent, so one solve serves them all."""
     batch = problem.batch
     inputs = wanted.of(problem.replace(y0=batch.unflatten(problem.y0)))

@@ -18,19 +18,21 @@ from jaxtyping import Array
 from neuralode.core.batch import select
 from neuralode.core.problem import Outcome, Problem, Settings
 from neuralode.core.solution import Status
+from neuralode.core.tableau import Tableau
 from neuralode.stepping.control import Control, Fixed, Retrace, largest
 from neuralode.stepping.dense import Step, point_cotangents
-from neuralode.stepping.forward import ForwardStepper, Position, begin, finish, run
+from neuralode.stepping.forward import ForwardStepper, Position, begin, finish
 from neuralode.stepping.jumps import pick, previous_jump
+from neuralode.stepping.local_error import Stages, local_error
 from neuralode.stepping.loop import Progress, Trial, march
 from neuralode.stepping.runge_kutta import control_points, stage_slopes
 from neuralode.stepping.sums import combine
-from neuralode.stepping.tableau import Tableau
+from neuralode.stepping.windows import empty_window, run
 from neuralode.transforms.backward import Seed
-from neuralode.transforms.method import Inputs, Moving
+from neuralode.transforms.method import Differentiated, ParamsOrNone
 from neuralode.transforms.reverse import ReverseMode
 
-COUPLING = 0.999
+COUPLING = 0.999  # below one for stability; near one, or undoing a step magnifies rounding
 # How far apart the twins may be, as a part of the state's size: in rtol, and with fixed steps.
 GAP_TOLERANCES, FIXED_STEP_GAP = 50, 0.05
 
@@ -38,7 +40,7 @@ GAP_TOLERANCES, FIXED_STEP_GAP = 50, 0.05
 class Twins(NamedTuple):
     y: Array
     z: Array
-    peak: Array  # the largest entry of y so far
+    peak: Array  # of each component of y so far
     steps: Array
     times: Array | None  # where each adaptive step began
 
@@ -67,8 +69,10 @@ class TwinStepper(ForwardStepper):
         moves, slopes = _move_y(tableau, problem, t, t_next, state.z)
         points = tuple(kept * state.y + move for kept, move in zip(_kept(tableau), moves))
         y, z = points[-1], state.z + _move_z(tableau, problem, t, t_next, points[-1])
-        peak = jnp.maximum(state.peak, jnp.abs(y).max(axis=1))
-        error = self.error(t_next - t, state.y, y, slopes) + largest(0 * z)
+        peak = jnp.maximum(state.peak, jnp.abs(y))
+        stages = Stages(t, t_next - t, state.z, y, slopes)
+        error, evaluations, _ = local_error(problem, tableau, stages, state.peak, None, active)
+        error += largest(0 * z)
 
         def commit(accepted: Array) -> tuple[Twins, Step]:
             times = state.times
@@ -80,8 +84,9 @@ class TwinStepper(ForwardStepper):
 
         # Where the dynamics contract, the gap between the twins grows, and both go wrong with it.
         bound = GAP_TOLERANCES * problem.rtol[:, 0] if problem.dt is None else FIXED_STEP_GAP
-        apart = largest(jnp.abs(y - z)) > bound * peak + problem.atol[:, 0]
-        return Trial(error, commit, failure=jnp.where(apart, Status.UNSTABLE, Status.OK))
+        apart = largest(jnp.abs(y - z)) > bound * peak.max(axis=1) + problem.atol.max(axis=1)
+        failure = jnp.where(apart, Status.UNSTABLE, Status.OK)
+        return Trial(error, commit, evaluations + 2 * len(slopes), failure=failure)
 
 
 class Undoing(NamedTuple):
@@ -92,14 +97,14 @@ class Undoing(NamedTuple):
     steps: Array
 
 
-State = tuple[Undoing, Moving]  # and the gradient so far
+UndoState = tuple[Undoing, ParamsOrNone]  # and the gradient so far
 
 
 @dataclass(frozen=True)
 class UndoStepper:
     problem: Problem
     settings: Settings
-    params: Moving
+    params: ParamsOrNone
     ys_bar: Array
     times: Array | None
 
@@ -111,15 +116,15 @@ class UndoStepper:
     def max_steps(self) -> int:
         return self.settings.max_steps + 1
 
-    def unfinished(self, t: Array, state: State) -> Array:
+    def unfinished(self, t: Array, state: UndoState) -> Array:
         return t < 0
 
-    def limit(self, t: Array, h: Array, state: State) -> Array:
+    def limit(self, t: Array, h: Array, state: UndoState) -> Array:
         if self.times is None:
             return -previous_jump(self.problem, -t)
         return -pick(self.times, state[0].steps - 1)
 
-    def attempt(self, t: Array, t_next: Array, state: State, active: Array) -> Trial:
+    def attempt(self, t: Array, t_next: Array, state: UndoState, active: Array) -> Trial:
         problem, tableau, (now, gradient) = self.problem, self.settings.tableau, state
         start, end = jnp.where(active, -t_next, 0), jnp.where(active, -t, 0)
         y_new, z_new, y_bar, z_bar = select(active, now[:4], (problem.y0, problem.y0, 0, 0))
@@ -140,7 +145,11 @@ class UndoStepper:
         y_bar = combine(_kept(tableau), points_bar)
         before = Undoing(y, z, y_bar, z_bar + through_y, now.steps - 1)
         gradient = jax.tree.map(lambda a, b, c: a + b + c, gradient, first_term, second_term)
-        return Trial(largest(0 * y), lambda done: ((select(done, before, now), gradient), None))
+        return Trial(
+            largest(0 * y),
+            lambda done: ((select(done, before, now), gradient), None),
+            2 * len(tableau.a),
+        )
 
 
 @dataclass(frozen=True)
@@ -158,21 +167,24 @@ class Reversible(ReverseMode):
     def integrate(self, problem: Problem, settings: Settings) -> Outcome:
         return self.forward_pass(problem, settings)[0]
 
-    def evaluations(self, problem: Problem, settings: Settings, trials: Array) -> Array:
-        return 2 * trials * len(settings.tableau.a) + (problem.dt is None)
-
     def forward_pass(self, problem: Problem, settings: Settings) -> tuple[Outcome, Position]:
         (progress, _), ys = begin(problem, settings)
         y0, times = problem.y0, None
         if problem.dt is None:
             times = jnp.zeros((len(y0), settings.max_steps), y0.dtype)
-        start = Position(progress, Twins(y0, y0, jnp.abs(y0).max(axis=1), progress.steps, times))
-        position, ys = run(TwinStepper(problem, settings, problem.end), start, ys)
+        start = Position(progress, Twins(y0, y0, jnp.abs(y0), progress.steps, times))
+        stepper = TwinStepper(problem, settings, problem.end)
+        position, ys, _, _ = run(stepper, start, ys, empty_window(problem, settings))
         return finish(problem, position, ys), position
 
     def backward_pass(
-        self, problem: Problem, settings: Settings, params: Moving, record: Position, seed: Seed
-    ) -> tuple[Progress, Inputs]:
+        self,
+        problem: Problem,
+        settings: Settings,
+        params: ParamsOrNone,
+        record: Position,
+        seed: Seed,
+    ) -> tuple[Progress, Differentiated]:
         (reached, last), zero, needed = record, jnp.zeros_like(problem.y0), seed.last > 0
         progress, (first, gradient) = march(
             UndoStepper(problem, settings, params, seed.ys_bar, last.times),
@@ -182,7 +194,7 @@ class Reversible(ReverseMode):
         miss = largest(jnp.maximum(jnp.abs(first.y - problem.y0), jnp.abs(first.z - problem.y0)))
         bound = jnp.maximum(problem.rtol[:, 0], problem.eps**0.5)
         size = jnp.abs(problem.y0).max(axis=1)
-        size = jnp.where(size > 0, size, last.peak)
-        lost = (miss > bound * size + problem.atol[:, 0]) | (progress.status != Status.OK)
+        size = jnp.where(size > 0, size, last.peak.max(axis=1))
+        lost = (miss > bound * size + problem.atol.max(axis=1)) | (progress.status != Status.OK)
         status = jnp.where(needed & lost, Status.DRIFT, Status.OK).astype(jnp.int32)
-        return progress._replace(status=status), Inputs(first.y_bar + first.z_bar, gradient)
+        return progress._replace(status=status), Differentiated(first.y_bar + first.z_bar, gradient)

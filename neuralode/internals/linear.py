@@ -12,6 +12,8 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive, unmapped_aval
 from jax.interpreters import ad, batching, mlir
 
+from neuralode.internals.sharding import replicated
+
 Map = Callable[[Any, Any], Any]  # (coefficients, argument) -> result; closes over no tracer
 
 linear_p = Primitive("neuralode_linear")
@@ -61,9 +63,14 @@ def _jvp(primals: tuple, tangents: tuple, **params: Any) -> tuple[list, list]:
     return jax.jvp(of_moving, ({i: primals[i] for i in moving},), (moving,))
 
 
-def _batch(
+def _batch(leaves: tuple, dims: tuple, **params: Any) -> tuple[list, list]:
+    results = replicated(lambda *leaves: _batched(leaves, dims, **params), leaves, dims)
+    return results, [0] * len(results)
+
+
+def _batched(
     leaves: tuple, dims: tuple, *, apply: Map, transpose: Map, split: int, types: tuple
-) -> Any:
+) -> list:
     leaves = tuple(x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(leaves, dims))
     axes = tuple(None if dim is None else 0 for dim in dims)
     size = len(leaves[axes.index(0)])
@@ -72,14 +79,13 @@ def _batch(
         results = jax.vmap(transpose, (axes[:split], 0))(tuple(fixed), cotangents)
         return [x.sum(0) if axis is None else x for x, axis in zip(results, axes[split:])]
 
-    results = linear_p.bind(
+    return linear_p.bind(
         *leaves,
         apply=jax.vmap(apply, (axes[:split], axes[split:])),
         transpose=batched_transpose,
         split=split,
         types=tuple(unmapped_aval(size, 0, x) for x in types),
     )
-    return results, [0] * len(results)
 
 
 linear_p.def_impl(_apply)

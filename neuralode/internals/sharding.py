@@ -1,4 +1,4 @@
-"""A solve inside `shard_map`, where each device takes its own number of steps.
+"""A solve on several devices, where each takes its own number of steps.
 
 `shard_map` tracks which values vary between devices, and sums a replicated value's gradient at the
 place where it first meets a varying one. Inside a step loop that sum would wait for devices that
@@ -6,6 +6,7 @@ have already finished. So all inputs are made varying before the solve, and the 
 hidden from the tracking.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -38,6 +39,23 @@ def untracked(tree: Any, axes: Axes) -> Any:
         return jax.lax.pcast(x, missing, to="varying") if missing else x
 
     return retype(jax.tree.map(varied, tree), frozenset())
+
+
+def explicit_mesh(tree: Any) -> jax.sharding.AbstractMesh | None:
+    """The mesh with explicit axes on which the arrays lie, if there is one."""
+    arrays = (x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array))
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
+    return next((mesh for mesh in meshes if mesh.explicit_axes), None)
+
+
+def replicated(function: Callable[..., list], arrays: Sequence[Any], dims: Sequence) -> list:
+    """A batching rule's `function(*arrays)`, on the whole batch even if an explicit mesh splits it.
+    The results are split along their first axis as the batch was."""
+    specs = (jax.typeof(x).sharding.spec[dim] for x, dim in zip(arrays, dims) if dim is not None)
+    spec = next((x for x in specs if x is not None), None)
+    if spec is None:
+        return function(*arrays)
+    return jax.sharding.reshard(function(*jax.sharding.reshard(arrays, jax.P())), jax.P(spec))
 
 
 def without_casts(value: Any) -> Any:

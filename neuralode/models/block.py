@@ -1,5 +1,6 @@
 """A vector field as a layer: solved as an ODE, or stepped through as a residual network."""
 
+import functools
 import inspect
 import math
 import numbers
@@ -9,10 +10,12 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import ArrayLike, PyTree
+from jaxtyping import Array, ArrayLike, PyTree
 
 from neuralode.core.choices import unknown_choice
+from neuralode.core.problem import Params
 from neuralode.core.solution import Solution
+from neuralode.internals.tracing import Program, trace
 from neuralode.solving.entry import solve
 
 Field = Callable[..., PyTree]
@@ -85,7 +88,13 @@ class ResidualBlock(eqx.Module):
 
     def __call__(self, y: PyTree) -> PyTree:
         if len(self.fields) == 1:  # a loop, so that depth costs no compile time
-            return jax.lax.fori_loop(0, self.depth, lambda k, y: self._layer(0, k, y), y)
+            leaves, tree = jax.tree.flatten(y)
+
+            def layer(k: ArrayLike, *leaves: Array) -> list[Array]:
+                return jax.tree.leaves(self._layer(0, k, jax.tree.unflatten(tree, leaves)))
+
+            program, params = trace(layer, 0, *leaves)
+            return jax.tree.unflatten(tree, _repeated(program, self.depth, params, leaves))
         for k in range(self.depth):
             y = self._layer(k, k, y)
         return y
@@ -98,6 +107,12 @@ class ResidualBlock(eqx.Module):
         if wanted != found:
             raise ValueError(f"the field must return the state's shape, {wanted}, not {found}")
         return jax.tree.map(lambda leaf, rate: leaf + h * rate, y, slope)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _repeated(layer: Program, depth: int, params: Params, leaves: list[Array]) -> list[Array]:
+    """Programs compare by their operations, so an eager call finds this already compiled."""
+    return jax.lax.fori_loop(0, depth, lambda k, x: jax.tree.leaves(layer(params, k, *x)), leaves)
 
 
 def _checked_field(field: Any) -> Field:

@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from neuralode.core.choices import unknown_choice
 from neuralode.core.solution import Solution, Stats
+from neuralode.internals.tracing import has_custom_vjp
 from neuralode.solving.entry import solve
 
 # Tighter than the solver's own, because an error in the log-density passes for a better model.
@@ -43,8 +44,15 @@ class DensityField(eqx.Module):
         directions = jnp.eye(len(y)) if self.directions is None else self.directions
         directions = directions.astype(y.dtype)
 
+        def velocity_at(y: Array) -> Array:
+            return _velocity(self.field, t, y, args)
+
         def probe(direction: Array) -> tuple[Array, Array]:
-            return jax.jvp(lambda y: _velocity(self.field, t, y, args), (y,), (direction,))
+            if not has_custom_vjp(velocity_at, y):
+                return jax.jvp(velocity_at, (y,), (direction,))
+            # The transposed Jacobian has the same trace and the same norm.
+            velocity, pullback = jax.vjp(velocity_at, y)
+            return velocity, pullback(direction)[0]
 
         velocity, stretches = jax.vmap(probe, out_axes=(None, 0))(directions)
         return FlowState(

@@ -98,7 +98,9 @@ def sine(x: Vector, name: str = "sin") -> Vector:
     n = shifted - rounder - 0.5 if name == "cos" else shifted - rounder
     r = wide - n * PI_HIGH - n * (math.pi - PI_HIGH) - n * math.sin(math.pi)
     r = (as_signed(r) ^ as_signed(shifted) << 63).cast("bitcast", DOUBLE).cast("fptrunc", x.dtype)
-    series = [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, 11 if x.dtype == DOUBLE else 7)]
+    series = [
+        (-1) ** k / math.factorial(2 * k + 1) for k in range(1, 11 if x.dtype == DOUBLE else 7)
+    ]
     near = _clipped(r * r * r * _polynomial(r * r, series) + r, 1)
 
     # The reduction is exact only so far. Lanes beyond that are rare, and left to the C library.

@@ -251,7 +251,9 @@ def product(start: Start, op: Op) -> None:
     def tile(outer: Block, _: list) -> None:
         # A last vector that would be short overlaps the one before, and repeats some of its work.
         length, height = outer.extent[column], 1 if row is None else outer.extent[row]
-        corners = [(i, min(j, length - lanes)) for i in range(height) for j in range(0, length, lanes)]
+        corners = [
+            (i, min(j, length - lanes)) for i in range(height) for j in range(0, length, lanes)
+        ]
         block = outer.moved(column, (outer.spans[column][0], lanes))
         block = block if row is None else block.moved(row, (block.spans[row][0], 1))
 

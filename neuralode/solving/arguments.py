@@ -10,10 +10,10 @@ import numpy as np
 
 from neuralode.core.choices import unknown_choice
 from neuralode.core.failures import misplaced_time
+from neuralode.core.tableau import Tableau
 from neuralode.gradients import Gradient
 from neuralode.solving.hybrid import Event, Impulses
 from neuralode.stepping.implicit import MOST_STATES
-from neuralode.stepping.tableau import Tableau
 
 MOST_STEPS = 10**9
 
@@ -25,6 +25,7 @@ class Times(NamedTuple):
     origin: Any
     ts: Any
     jumps: Any
+    rounding: Any  # the relative precision of the coarsest type in which they came
 
 
 class Accuracy(NamedTuple):
@@ -56,19 +57,25 @@ def shifted_times(ts: Any, jumps: Any, impulse_times: Any) -> Times:
         raise ValueError("ts must list the start and each time to save, such as [0.0, 10.0]")
     if not is_traced(jumps) and np.isnan(jumps).any():
         raise ValueError(f"jumps[{np.argmax(np.isnan(jumps))}] is NaN")
+    doses = as_times(() if impulse_times is None else impulse_times, "the impulses' ts")
+    floats = (x.dtype for x in (ts, doses) if np.dtype(x.dtype).kind == "f")
+    rounding = max((float(jnp.finfo(dtype).eps) for dtype in floats), default=0.0)
     if impulse_times is not None:
-        both = [as_times(impulse_times, "the impulses' ts"), jumps]
+        both = [doses, jumps]
         jumps = jnp.concatenate(both) if is_traced(both) else np.concatenate(both)
     if is_traced(ts):
         origin = jax.lax.stop_gradient(ts[0])
-        return Times(ts, origin, ts - origin, jumps - origin)
+        return Times(ts, origin, ts - origin, jumps - origin, rounding)
     ts = ts.astype(float)
     if complaint := misplaced_time(ts):
         raise ValueError(complaint)
     origin = float(ts[0])
-    return Times(
-        ts, origin, ts - origin, (jumps if is_traced(jumps) else jumps.astype(float)) - origin
-    )
+    jumps = jumps if is_traced(jumps) else jumps.astype(float)
+    return Times(ts, origin, ts - origin, jumps - origin, rounding)
+
+
+def may_be_far_from_zero(times: Times) -> bool:
+    return is_traced(times.ts) or bool(abs(times.origin) > abs(times.ts[-1]))
 
 
 def check_time_resolution(times: Times, dtype: np.dtype) -> None:
@@ -84,16 +91,47 @@ def check_time_resolution(times: Times, dtype: np.dtype) -> None:
         )
 
 
-def checked_accuracy(rtol: Any, atol: Any, dt: Any, dtmax: Any) -> Accuracy:
-    for name, value in (("rtol", rtol), ("atol", atol)):
-        number = isinstance(value, numbers.Real | jax.Array | np.ndarray) and not jnp.ndim(
-            cast(Any, value)
-        )
-        if not number or not (is_traced(value) or 0 <= np.asarray(value) < math.inf):
-            raise ValueError(f"{name} must be one finite number, zero or more, not {value!r}")
-    return Accuracy(
-        *jax.tree.map(lambda x: x if is_traced(x) else float(x), (rtol, atol, dt, dtmax))
+def checked_accuracy(rtol: Any, atol: Any, dt: Any, dtmax: Any, y0: Any) -> Accuracy:
+    """`atol` becomes one number, or a pytree like `y0`. Zero stands for none."""
+    if _is_number(atol) or atol is None:
+        atol = _checked_tolerance("atol", 0.0 if atol is None else atol)
+    else:
+        atol = _atol_like(atol, y0)
+    dt, dtmax = jax.tree.map(lambda x: x if is_traced(x) else float(x), (dt, dtmax))
+    return Accuracy(_checked_tolerance("rtol", rtol), atol, dt, dtmax)
+
+
+def is_scale_free(accuracy: Accuracy) -> bool:
+    """Whether any component may be without an atol."""
+    atol = accuracy.atol
+    return not _is_number(atol) or (not is_traced(atol) and atol == 0)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real | jax.Array | np.ndarray) and not jnp.ndim(
+        cast(Any, value)
     )
+
+
+def _checked_tolerance(name: str, value: Any) -> Any:
+    if not _is_number(value) or not (is_traced(value) or 0 <= np.asarray(value) < math.inf):
+        raise ValueError(f"{name} must be one finite number, zero or more, not {value!r}")
+    return value if is_traced(value) else float(value)
+
+
+def _atol_like(atol: Any, y0: Any) -> Any:
+    def of_leaf(leaf: Any, own: Any) -> Any:
+        own = jnp.asarray(own) if is_traced(own) else np.asarray(0.0 if own is None else own, float)
+        if not is_traced(own) and not np.all((own >= 0) & (own < math.inf)):
+            raise ValueError(f"it holds {own}")
+        return (jnp if is_traced(own) else np).broadcast_to(own, np.shape(leaf))
+
+    try:
+        return [jax.tree.map(of_leaf, y0, atol)]  # in a list, to tell it from one number
+    except (ValueError, TypeError) as error:
+        raise ValueError(
+            f"atol must be one finite number, zero or more, or a pytree of them like y0: {error}"
+        ) from None
 
 
 def check_choice(name: str, given: str, choices: tuple[str, ...]) -> None:

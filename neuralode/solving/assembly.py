@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -12,16 +13,25 @@ from jaxtyping import Array, ArrayLike, PyTree
 from neuralode.core.batch import Batch, select
 from neuralode.core.problem import Params, Problem, Settings
 from neuralode.core.solution import Solution, Stats
-from neuralode.internals.sharding import retype, untracked, varying_axes
+from neuralode.internals.sharding import explicit_mesh, retype, untracked, varying_axes
 from neuralode.solving.arguments import Accuracy, Times, as_times, is_traced
+from neuralode.solving.clock import Clock
 from neuralode.solving.equations import Equations, FullState
-from neuralode.solving.inputs import declared_jumps
 from neuralode.transforms.primitive import solve_problem
 
-MOST_FOLDED = 256
+MOST_COMPILED = 64  # solves whose code is kept; each takes some megabytes
 
 
-class Given(NamedTuple):
+class Plan(NamedTuple):
+    """All of a solve that is not an array. Its compiled code is found by this."""
+
+    equations: Equations
+    settings: Settings
+    scale_free: bool
+    far_from_zero: bool
+
+
+class SolveArrays(NamedTuple):
     """The arrays of a solve. The first of `times.jumps` are those of the impulses."""
 
     y0: FullState
@@ -31,32 +41,53 @@ class Given(NamedTuple):
     amounts: PyTree
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def solve_given(equations: Equations, settings: Settings, given: Given) -> Solution:
-    devices = varying_axes(given)
-    declared = declared_jumps(equations.field, given.params[: equations.field.parameters])
+def solve_planned(plan: Plan, given: SolveArrays) -> Solution:
+    mesh = explicit_mesh(given)
+    if mesh is None:
+        return _compiled(plan)(given)
+    if plan.settings.backend == "auto":  # machine code knows nothing of meshes
+        plan = plan._replace(settings=dataclasses.replace(plan.settings, backend="xla"))
+    with jax.sharding.use_abstract_mesh(mesh):
+        return _compiled(plan)(given)
+
+
+@functools.lru_cache(MOST_COMPILED)
+def _compiled(plan: Plan) -> Callable[[SolveArrays], Solution]:
+    return jax.jit(functools.partial(_solve, plan))
+
+
+def _solve(plan: Plan, given: SolveArrays) -> Solution:
+    equations, settings, devices = plan.equations, plan.settings, varying_axes(given)
+    equations.check()
+    declared = equations.field.lookup_times(given.params[: equations.field.parameters])
     given, declared = untracked((given, declared), devices)
-    problem = _problem(equations, given, declared)
+    equations.check_conditions(given.params)
+    problem = _problem(plan, given, declared)
     # Each jump costs a step, which is not what max_steps guards against.
     settings = dataclasses.replace(settings, max_steps=settings.max_steps + problem.jumps.shape[1])
     outcome = solve_problem(problem, settings)
 
     saves = equations.layout.unflatten(outcome.ys[0])
     last = jax.tree.map(lambda x: x[-1], saves)
-    count = settings.gradient.evaluations(problem, settings, outcome.steps + outcome.rejected)
     solution = Solution(
         ts=given.times.given,
         ys=saves.y,
         cost=last.cost,
         status=outcome.status[0],
         t_reached=problem.user_time(outcome.t)[0],
-        stats=Stats(outcome.steps[0], outcome.rejected[0], count[0]),
+        t_accurate=problem.user_time(outcome.t_accurate)[0],
+        stats=Stats(outcome.steps[0], outcome.rejected[0], outcome.evaluations[0]),
     )
     if last.stopped is not None:
         stopped, nans = last.stopped > 0.5, jax.tree.map(lambda _: jnp.nan, last.y)
+        rounding = 4 * problem.eps * (jnp.abs(problem.final[0]) + problem.end[0])
+        at_end = jnp.abs(last.stop_time - problem.final[0]) <= rounding
+        stop_clock = problem.direction * (last.stop_time - problem.origin)
+        accurate = stopped & (stop_clock <= outcome.t_accurate)[0]
         solution = dataclasses.replace(
             solution,
-            ys=select(saves.stopped < 0.5, saves.y, nans),
+            ys=select((saves.stopped < 0.5) | at_end, saves.y, nans),
+            t_accurate=jnp.where(accurate, last.stop_time, solution.t_accurate),
             t_reached=jnp.where(stopped, last.stop_time, solution.t_reached),
             event_time=jnp.where(stopped, last.stop_time, jnp.nan),
             event_state=select(stopped, last.y, nans),
@@ -65,45 +96,56 @@ def solve_given(equations: Equations, settings: Settings, given: Given) -> Solut
     return retype(solution, devices)
 
 
-def _problem(equations: Equations, given: Given, declared: list[Array]) -> Problem:
-    layout, times, params, system = equations.layout, given.times, given.params, equations.system()
-    direction = jnp.where(times.ts[-1] < 0, -1, 1)
-
-    def row(values: ArrayLike) -> Array:
-        return jnp.asarray(values).astype(layout.dtype)[None]
-
-    jumps = row(direction * jnp.concatenate([times.jumps, *(x - times.origin for x in declared)]))
-    if jumps.size > MOST_FOLDED:  # XLA would sort constants as it compiles, and very slowly
-        jumps = jax.lax.optimization_barrier(jumps)
-    in_order = jnp.sort(jumps, stable=True)
+def _problem(plan: Plan, given: SolveArrays, declared: list[Array]) -> Problem:
+    equations, layout, times = plan.equations, plan.equations.layout, given.times
+    doses = None
     if given.amounts is not None:
-        # Impulses at one time act as one, at the first of the jumps that lie there.
         count = len(jax.tree.leaves(given.amounts)[0])
         others = jax.tree.map(lambda _: jnp.zeros(count), given.y0._replace(y=None))
-        amounts = jax.vmap(layout.flatten)(others._replace(y=given.amounts))
-        slots = jnp.searchsorted(in_order[0], jumps[0, :count])
-        params, own = (*params, jax.ops.segment_sum(amounts, slots, jumps.shape[1])), len(params)
+        doses = jax.vmap(layout.flatten)(others._replace(y=given.amounts))
+    clock = Clock.of(times, declared, doses, layout.dtype)
+
+    params = given.params
+    tables: tuple[int, ...] = ()
+    if clock.is_long:
+        equations, params, tables = equations.tabulated(
+            params, clock.middles(), clock.boundaries(), clock.direction
+        )
+    system = equations.system(locate_switches=plan.settings.global_control)
+    system = dataclasses.replace(system, far_from_zero=plan.far_from_zero and system.uses_time)
+    if clock.doses is not None:
+        params, own = (*params, clock.doses), len(params)
+        tables += (own,) * clock.is_long
 
         def at_jump(params: Params, index: Array, before: Array, after: Array, y: Array) -> Array:
             return layout.unflatten(y).unless_stopped(y + params[own][index], y)
 
         system = dataclasses.replace(system, at_jump=at_jump)
 
-    accuracy = jax.tree.map(lambda x: row(jnp.abs(x)), jax.lax.stop_gradient(given.accuracy))
-    precision = jnp.finfo(layout.dtype)
+    def row(values: ArrayLike) -> Array:
+        return jnp.asarray(values).astype(layout.dtype)[None]
+
+    rtol, atol, dt, dtmax = jax.lax.stop_gradient(given.accuracy)
+    if isinstance(atol, list):
+        atol = layout.spread(jax.tree.map(jnp.zeros_like, given.y0)._replace(y=atol[0]))
+    rtol = jnp.maximum(row(rtol), jnp.finfo(layout.dtype).eps)[:, None]
     return Problem(
         y0=row(layout.flatten(given.y0)),
-        ts=row(direction * times.ts),
-        jumps=in_order,
-        origin=row(times.origin),
-        direction=row(direction),
-        rtol=jnp.maximum(accuracy.rtol, precision.eps)[:, None],
-        atol=jnp.maximum(accuracy.atol, precision.tiny / precision.eps)[:, None],
-        dt=accuracy.dt,
-        dtmax=accuracy.dtmax,
+        ts=row(clock.ts),
+        jumps=row(clock.jumps),
+        origin=row(clock.origin),
+        final=row(clock.final),
+        direction=row(clock.direction),
+        rtol=rtol,
+        atol=row(jnp.atleast_1d(atol)),
+        tightening=jnp.ones_like(rtol),
+        dt=None if dt is None else row(jnp.abs(dt)),
+        dtmax=None if dtmax is None else row(jnp.abs(dtmax)),
         params=params,
         system=system,
         batch=Batch((), ((),) * len(params)),
+        scale_free=plan.scale_free,
+        tables=tables,
     )
 
 
@@ -114,9 +156,8 @@ class Trajectory(eqx.Module):
     in the same steps, and is differentiable in the same ways.
     """
 
-    given: Given
-    equations: Equations = eqx.field(static=True)
-    settings: Settings = eqx.field(static=True)
+    given: SolveArrays
+    plan: Plan = eqx.field(static=True)
 
     def __call__(self, t: Any) -> PyTree:
         times, t = self.given.times, as_times(t, "t")
@@ -130,8 +171,8 @@ class Trajectory(eqx.Module):
         since = jnp.where(inside, since, 0)
         order = jnp.argsort(jnp.abs(since))
         ts = jnp.concatenate([start, since[order], end])
-        given = self.given._replace(times=times._replace(given=ts, ts=ts))
-        ys = solve_given(self.equations, self.settings, given).ys
+        given = self.given._replace(times=times._replace(given=times.given[-1:], ts=ts))
+        ys = solve_planned(self.plan, given).ys
         return jax.tree.map(
             lambda x: select(inside, x[1 + jnp.argsort(order)], jnp.nan).reshape(
                 shape + x.shape[1:]

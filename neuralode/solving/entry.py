@@ -10,12 +10,12 @@ from jaxtyping import ArrayLike, PyTree
 from neuralode.core.failures import raise_failure
 from neuralode.core.problem import Settings
 from neuralode.core.solution import Solution, Work
+from neuralode.core.tableau import find_tableau
 from neuralode.gradients import Gradient, find_gradient
 from neuralode.solving import arguments
-from neuralode.solving.assembly import Given, Trajectory, solve_given
+from neuralode.solving.assembly import Plan, SolveArrays, Trajectory, solve_planned
 from neuralode.solving.equations import trace_equations
 from neuralode.solving.hybrid import Event, Impulses
-from neuralode.stepping.tableau import find_tableau
 
 
 def solve(
@@ -26,7 +26,7 @@ def solve(
     args: Any = None,
     solver: Any = "tsit5",
     rtol: ArrayLike = 1e-3,
-    atol: ArrayLike = 1e-6,
+    atol: PyTree = None,
     dt: ArrayLike | None = None,
     dtmax: ArrayLike | None = None,
     gradient: str | Gradient = "adjoint",
@@ -38,6 +38,7 @@ def solve(
     max_steps: int | None = None,
     throw: bool = True,
     monitor: Callable[[Work], None] | None = None,
+    error_control: str = "global",
     backend: str = "auto",
 ) -> Solution:
     """Solve `y' = field(t, y)` from `y0` at `ts[0]`, and return the state at each of `ts`.
@@ -47,7 +48,9 @@ def solve(
         y0: Any pytree of real or complex arrays.
         ts: Times that run in one direction. They may repeat.
         solver: A name such as `"tsit5"`, `"rk4"` or the stiff `"kvaerno5"`, or a diffrax solver.
-        rtol, atol: Tolerances for the solution and for its gradient.
+        rtol: The relative tolerance, for the solution and for its gradient.
+        atol: An error that is small enough whatever the size of the state: a number, or a pytree
+            like `y0`. By default there is none, so the units of the state do not matter.
         dt, dtmax: Take fixed steps, without error control; or cap the adaptive ones.
         gradient: `"adjoint"`, `"backsolve"`, `"backprop"`, `"forward"` or `"reversible"`, or an
             object such as `Adjoint(budget=...)` that carries a method's options.
@@ -59,6 +62,8 @@ def solve(
         max_steps: A guard against endless solves. Only `"backprop"` pays for a large one.
         throw: Raise on failure. If False, see `sol.ok` and `sol.status`.
         monitor: Called on the host with the `Work` of each forward and backward pass.
+        error_control: `"global"` locates the field's switches, and solves again more tightly where
+            the flow magnifies errors. `"local"` is the textbook's single pass.
         backend: `"xla"`, `"native"`, or `"auto"` for whichever is faster.
 
     Example:
@@ -68,11 +73,12 @@ def solve(
     """
     tableau, method = find_tableau(solver), find_gradient(gradient)
     arguments.check_choice("backend", backend, ("auto", "native", "xla"))
+    arguments.check_choice("error_control", error_control, ("global", "local"))
     arguments.check_steps(tableau, dt, dtmax, max_steps)
-    accuracy = arguments.checked_accuracy(rtol, atol, dt, dtmax)
     events, amounts = arguments.as_events(event), arguments.checked_amounts(impulses, y0)
     times = arguments.shifted_times(ts, jumps, None if impulses is None else impulses.ts)
-    equations, start, params = trace_equations(field, cost, events, args, y0)
+    equations, start, params = trace_equations(field, cost, events, args, y0, amounts)
+    accuracy = arguments.checked_accuracy(rtol, atol, dt, dtmax, y0)
     size, dtype = sum(equations.layout.sizes), equations.layout.dtype
     if equations.field.uses_time:
         arguments.check_time_resolution(times, dtype)
@@ -82,18 +88,26 @@ def solve(
         known = None if events else arguments.fixed_step_count(times, dt)
         max_steps = known or method.default_max_steps(size * dtype.itemsize)
     max_steps = int(max_steps) + tableau.implicit * len(times.ts)
-    settings = Settings(tableau, max_steps, method, bool(throw), monitor, backend)
-    given = Given(start, times, accuracy, params, amounts)
+    is_global = error_control == "global" and dt is None and method.controls_global_error
+    settings = Settings(tableau, max_steps, method, bool(throw), monitor, backend, is_global)
+    plan = Plan(
+        equations,
+        settings,
+        arguments.is_scale_free(accuracy),
+        arguments.may_be_far_from_zero(times),
+    )
+    given = SolveArrays(start, times, accuracy, params, amounts)
 
     # Outside any transformation a failure can be raised as a plain Python error.
     solution = None
     if throw and not arguments.is_traced(given):
-        solution = solve_given(equations, dataclasses.replace(settings, throw=False), given)
+        quiet = plan._replace(settings=dataclasses.replace(settings, throw=False))
+        solution = solve_planned(quiet, given)
     if solution is None or arguments.is_traced(solution):
-        solution = solve_given(equations, settings, given)
+        solution = solve_planned(plan, given)
     else:
         facts = (solution.status, solution.t_reached, solution.ts)
         raise_failure("forward", max_steps, *map(np.asarray, facts))
     if dense:
-        return dataclasses.replace(solution, trajectory=Trajectory(given, equations, settings))
+        return dataclasses.replace(solution, trajectory=Trajectory(given, plan))
     return solution

@@ -46,6 +46,11 @@ class Layout:
             parts += [jnp.real(leaf), jnp.imag(leaf)] if dtype.kind == "c" else [jnp.real(leaf)]
         return jnp.concatenate([jnp.ravel(part).astype(self.dtype) for part in parts])
 
+    def spread(self, values: PyTree) -> Array:
+        """Real `values` like the state, flat; a complex entry's serves both of its parts."""
+        pairs = zip(jax.tree.leaves(values), self.dtypes)
+        return self.flatten([x * (1 + 1j) if dtype.kind == "c" else x for x, dtype in pairs])
+
     def unflatten(self, flat: Array) -> PyTree:
         """Leading axes of `flat` lead every leaf."""
         leaves, start = [], 0

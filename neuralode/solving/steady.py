@@ -4,23 +4,27 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
-import lineax
-import optimistix
-from jax.interpreters import partial_eval
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, Float, PyTree
 
+from neuralode.core.failures import raise_if
 from neuralode.core.problem import Params
-from neuralode.internals.tracing import Program
+from neuralode.core.solution import SolveError
+from neuralode.internals.tracing import Program, is_affine
+from neuralode.solving.arguments import is_traced
+from neuralode.solving.assembly import MOST_COMPILED
 from neuralode.solving.entry import solve
 from neuralode.solving.equations import trace_equations
-from neuralode.stepping.implicit import MOST_STATES
+from neuralode.stepping.implicit import MOST_STATES, balancing
+
+Vector = Float[Array, " size"]
+Matrix = Float[Array, "size size"]
 
 # Solver, span in the field's fastest time scales, and steps. Explicit steps are far cheaper.
-QUICK_SETTLING, STIFF_SETTLING = ("tsit5", 30, 50), ("kvaerno3", 1e9, 500)
+QUICK_SETTLING, STIFF_SETTLING = ("tsit5", 30, 50), ("kvaerno3", 1e9, 1000)
 SETTLED = 1e-2  # what a component may have left to go, as a part of the way that it has come
+ROUNDING_UNITS = 10  # below this many roundings of its terms, a slope is zero
 
 
 def steady_state(
@@ -37,8 +41,8 @@ def steady_state(
 
     A linear field such as `A @ y - b` has one, stable or not. Otherwise it is the one on which the
     dynamics from `y0` settle or, if they do not, the one that Newton's method finds from `y0`.
-    The tolerances bound Newton's last update, and default to what the precision allows. A failure
-    raises, or with `throw=False` gives NaN.
+    The tolerances bound Newton's last update, and default to what the precision allows in any
+    units. A failure raises `SolveError`, or with `throw=False` gives NaN.
     """
     equations, start, params = trace_equations(field, None, (), args, y0)
     layout = equations.layout
@@ -47,69 +51,129 @@ def steady_state(
             f"steady_state forms a dense Jacobian, and stops at {MOST_STATES} unknowns; "
             f"this state has {sum(layout.sizes)}"
         )
-    default = float(jnp.finfo(layout.dtype).eps) ** 0.5
-    tolerances = (default if rtol is None else rtol, default**1.5 if atol is None else atol)
-    root = _root(equations.field, params, layout.flatten(start), *tolerances, max_steps, throw)
+    equations.check()
+    rtol = float(jnp.finfo(layout.dtype).eps) ** 0.5 if rtol is None else rtol
+    eager = not is_traced((params, start, rtol, atol))
+    find = _compiled(equations.field, max_steps, throw and not eager)
+    root = find(params, layout.flatten(start), rtol, 0.0 if atol is None else atol)
+    if throw and eager:
+        failed = jnp.isnan(root).any()
+        if is_traced(failed):
+            root *= jnp.where(raise_if(failed, _raise), jnp.nan, 1)
+        elif failed:
+            _raise()
     return layout.unflatten(root).y
 
 
-@eqx.filter_jit
+def _raise() -> None:
+    raise SolveError(
+        "The search for a steady state failed: it found no isolated root. Try another y0. If the "
+        "field conserves a quantity, replace one of its equations by that conservation law."
+    )
+
+
+@functools.lru_cache(MOST_COMPILED)
+def _compiled(field: Program, max_steps: int, throw: bool) -> Callable[..., Vector]:
+    return jax.jit(functools.partial(_root, field, max_steps, throw))
+
+
 def _root(
-    field: Program, params: Params, y0: Array, rtol: float, atol: float, max_steps: int, throw: bool
-) -> Array:
-    def residual(y: Array, params: Params) -> Array:
+    field: Program,
+    max_steps: int,
+    throw: bool,
+    params: Params,
+    y0: Vector,
+    rtol: Array,
+    atol: Array,
+) -> Vector:
+    y0, frozen, rtol, atol = jax.lax.stop_gradient((y0, params, rtol, atol))
+    jacobian_of = jax.jacrev if field.has_custom_vjp else jax.jacfwd
+
+    def slope(params: Params, y: Vector) -> Vector:
         return field(params, jnp.zeros((), y.dtype), y)
 
-    y0, frozen = jax.lax.stop_gradient((y0, params))
-    slope = functools.partial(residual, params=frozen)
-    guess = y0 if _is_linear(slope, y0) else _settle(slope, y0)
-    newton = _Newton(rtol, atol, linear_solver=lineax.LU())
-    found: Any = optimistix.root_find(
-        residual, newton, guess, params, max_steps=max_steps, throw=False
-    )
-    failed = (found.result != optimistix.RESULTS.successful) | ~jnp.isfinite(found.value).all()
-    root = found.value * jnp.where(failed, jnp.nan, 1)
-    if not throw:
-        return root
-    return eqx.error_if(
-        root,
-        failed,
-        "steady_state found no isolated root. Try another y0. If the field conserves a quantity, "
-        "replace one of its equations by that conservation law.",
-    )
+    fixed = functools.partial(slope, frozen)
+    linear = not field.has_while_loop and is_affine(fixed, y0)
+    guess = y0 if linear else _settle(fixed, jacobian_of(fixed), y0)
+    found = _newton(fixed, jacobian_of(fixed), guess, jnp.abs(y0), rtol, atol, max_steps)
+
+    @jax.custom_jvp
+    def root(params: Params, found: Vector) -> Vector:
+        return found
+
+    @root.defjvp
+    def _(primals: tuple, tangents: tuple) -> tuple[Vector, Vector]:
+        """The implicit function theorem."""
+        y, params = root(*primals), primals[0]
+        _, pushed = jax.jvp(lambda params: slope(params, y), (params,), (tangents[0],))
+        return y, -_solver(jacobian_of(slope, 1)(params, y))(pushed)
+
+    failed = ~jnp.isfinite(found).all()
+    if throw:
+        failed = raise_if(failed, _raise)
+    return root(params, found) * jnp.where(failed, jnp.nan, 1)
 
 
-class _Newton(optimistix.Newton):
-    """Stops on the size of its update alone: the residual is in the field's own units."""
-
-    def terminate(self, fn: Any, y: Array, args: Any, options: Any, state: Any, tags: Any) -> Any:
-        small = jnp.abs(state.diff) <= self.atol * jnp.maximum(
-            1, jnp.abs(y).max()
-        ) + self.rtol * jnp.abs(y)
-        return small.all() | (state.result != optimistix.RESULTS.successful), state.result
+def _solver(matrix: Matrix) -> Callable[[Vector], Vector]:
+    """Balanced, and with rows of like size, so that pivoting does not depend on units."""
+    columns = jax.lax.stop_gradient(balancing(matrix))
+    rows = jax.lax.stop_gradient(jnp.abs(matrix * columns).max(axis=1))
+    factors = jax.scipy.linalg.lu_factor(matrix * columns / rows[:, None])
+    return lambda vector: columns * jax.scipy.linalg.lu_solve(factors, vector / rows)
 
 
-def _is_linear(function: Callable[[Array], Array], y: Array) -> bool:
-    """Whether the derivative, as a program, has no use for the point at which it is taken."""
-    derivative = jax.make_jaxpr(lambda y, dot: jax.jvp(function, (y,), (dot,))[1])(y, y)
-    return not partial_eval.dce_jaxpr(derivative.jaxpr, [True])[1][-2]
+def _newton(
+    slope: Callable[[Vector], Vector],
+    jacobian: Callable[[Vector], Matrix],
+    guess: Vector,
+    start_size: Vector,
+    rtol: Array,
+    atol: Array,
+    max_steps: int,
+) -> Vector:
+    """The root, or NaN. A component has converged when its update is small beside itself; one whose
+    root is zero, when its update is rounding, or its part in every slope is."""
+    eps = jnp.finfo(guess.dtype).eps
+
+    def iterate(carry: tuple) -> tuple:
+        count, y, _ = carry
+        matrix = jacobian(y)
+        update = _solver(matrix)(slope(y))
+        terms = jnp.abs(matrix) @ jnp.abs(y)
+        unseen = (jnp.abs(matrix * update) <= ROUNDING_UNITS * eps * terms[:, None]).all(axis=0)
+        # Halving without end is the approach to a double root at zero.
+        vanishing = (count >= max_steps // 2) & (jnp.abs(y) <= eps**0.75 * start_size)
+        small = jnp.abs(update) <= atol + rtol * jnp.abs(y - update)
+        return count + 1, y - update, (small | unseen | vanishing).all()
+
+    def unconverged(carry: tuple) -> Array:
+        count, y, converged = carry
+        return (count < max_steps) & ~converged & jnp.isfinite(y).all()
+
+    _, y, converged = jax.lax.while_loop(unconverged, iterate, (0, guess, False))
+    return jnp.where(converged, y, jnp.nan)
 
 
-def _settle(slope: Callable[[Array], Array], y0: Array) -> Array:
+def _settle(
+    slope: Callable[[Vector], Vector], jacobian: Callable[[Vector], Matrix], y0: Vector
+) -> Vector:
     """Follow the dynamics roughly, until they all but stop. If that fails, stay at `y0`."""
-    rate = jnp.abs(jax.jacfwd(slope)(y0)).max()
+    matrix = jnp.sqrt(jnp.abs(jacobian(y0)))
+    rate = jnp.max(matrix * matrix.T)  # of the entries, only these products are free of units
+    rate = jnp.where(rate > 0, rate, jnp.max(jnp.abs(slope(y0) / y0), where=y0 != 0, initial=0))
 
-    def follow(y: Array, solver: str, span: float, steps: int) -> Array:
+    def follow(y: Vector, solver: str, span: float, steps: int) -> Vector:
         ts = jnp.array([0, span / jnp.where(rate > 0, rate, 1)])
-        solution = solve(
-            lambda t, y: slope(y), y, ts, solver=solver, rtol=1e-2, max_steps=steps, throw=False
-        )
+        options: dict[str, Any] = {"max_steps": steps, "throw": False, "error_control": "local"}
+        solution = solve(lambda t, y: slope(y), y, ts, solver=solver, rtol=1e-2, **options)
         return jnp.where(solution.ok, solution.ys[-1], y0)
 
     y = follow(y0, *QUICK_SETTLING)
-    jacobian = jax.jacfwd(slope)(y)
-    left = jnp.linalg.solve(jacobian, slope(y))
+    matrix = jacobian(y)
+    left = _solver(matrix)(slope(y))
     # A saddle also stops the dynamics for a while. If Euler steps contract, this is none.
-    steps = jnp.linalg.matrix_power(jnp.eye(len(y), dtype=y.dtype) + jacobian / (8 * rate), 512)
-    settled = (jnp.abs(left) <= SETTLED * jnp.abs(y - y0)).all() & (jnp.abs(steps).sum(1).max() < 1)
+    steps = jnp.linalg.matrix_power(jnp.eye(len(y), dtype=y.dtype) + matrix / (8 * rate), 512)
+    settled = (jnp.abs(left) <= SETTLED * jnp.abs(y - y0)).all() & (
+        jnp.abs(steps * steps.T).sum() < 1
+    )
     return jax.lax.cond(settled, lambda: y - left, lambda: follow(y, *STIFF_SETTLING))

@@ -1,20 +1,20 @@
-"""How large a step may be."""
+"""How large a step may be (Hairer, Norsett and Wanner, Solving ODEs I, section II.4)."""
 
 from dataclasses import dataclass
 
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from neuralode.core.problem import Problem
-from neuralode.stepping.tableau import Tableau
+from neuralode.core.problem import PerSample, Problem, States
+from neuralode.core.tableau import Tableau
+from neuralode.stepping.tolerance import state_rtol
 
-SAFETY = 0.8
-LEAST_FACTOR = 0.2
-# A state far from zero that barely moves is held to its motion, not its size. Otherwise steps near
-# an equilibrium grow until the state jitters at rtol * |y|, and gradients integrate that jitter.
-MOTION_WEIGHT = 10
-ROUNDING_UNITS = 100
-GUARD_WEIGHT = 0.15
+SAFETY = 0.8  # aim this far below the size that the estimate allows, or many steps are rejected
+LEAST_FACTOR = 0.2  # one wild estimate must not shrink the step to nothing
+GUARD_WEIGHT = 0.15  # of the second estimate; more, and it would set the size of ordinary steps
+# First steps, in units of the time scale. The slope at the start says nothing of forcing to come.
+BOLDNESS, FORCED_BOLDNESS = 2.0, 0.2
+LEAST_TIME_SCALE = 1e-4  # as a part of the span; a component that starts near zero suggests less
 
 
 @dataclass(frozen=True)
@@ -82,30 +82,11 @@ def guard_weight(problem: Problem, tableau: Tableau) -> Array:
     return GUARD_WEIGHT * problem.rtol ** (1 / tableau.error_power)
 
 
-def state_error(
-    problem: Problem, tableau: Tableau, estimate: Array, y: Array, y_new: Array, motion: Array
-) -> Array:
-    """The error ratio of a step. The worst component decides, so none hides among many."""
-    size = jnp.maximum(jnp.abs(y), jnp.abs(y_new))
-    rtol = _state_rtol(problem)
-    # A step moves a freely changing state by about rtol ** (1 / power) of its size.
-    weight = jnp.maximum(MOTION_WEIGHT, 2 * rtol ** (-1 / tableau.error_power))
-    of_motion = rtol * weight * motion + ROUNDING_UNITS * problem.eps * size
-    tolerance = problem.atol + jnp.minimum(rtol * size, of_motion)
-    return largest(jnp.where(jnp.isfinite(y_new), jnp.abs(estimate) / tolerance, jnp.inf))
-
-
-def _state_rtol(problem: Problem) -> Array:
-    """Gradients magnify the state's error, so it is held below rtol. In a large state the worst of
-    many components does that by itself; a small one needs a margin."""
-    return problem.rtol * min(max(problem.y0.shape[1] ** 0.5 / 32, 0.1), 1)
-
-
-def first_step(problem: Problem, tableau: Tableau, slope: Array) -> Array:
-    """A guess from the time the state needs to change by its own size."""
-    size = jnp.linalg.norm(problem.y0, axis=1) + problem.atol[:, 0]
-    time_scale = jnp.fmin(size / jnp.linalg.norm(slope, axis=1), problem.end)
-    # The slope at the start says nothing about forcing that is yet to come.
-    boldness = 0.2 if problem.system.uses_time else 2.0
-    guess = boldness * _state_rtol(problem)[:, 0] ** (1 / tableau.error_power)
-    return guess * jnp.maximum(time_scale, 1e-4 * problem.end)
+def first_step(problem: Problem, tableau: Tableau, slope: States) -> PerSample:
+    """A guess from the time that a typical component needs to change by its own size."""
+    moving = (problem.y0 != 0) & (slope != 0)
+    logs = jnp.log(jnp.abs(problem.y0) + problem.atol) - jnp.log(jnp.abs(slope))
+    time_scale = jnp.fmin(jnp.exp(jnp.mean(logs, axis=1, where=moving)), problem.end)
+    boldness = FORCED_BOLDNESS if problem.system.uses_time else BOLDNESS
+    guess = boldness * state_rtol(problem)[:, 0] ** (1 / tableau.error_power)
+    return guess * jnp.maximum(time_scale, LEAST_TIME_SCALE * problem.end)

@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Bool, Float
 
+from neuralode.core.order_conditions import bernstein
+from neuralode.core.problem import Counts, PerSample, Sides, States
 from neuralode.stepping.jumps import count_before, pick
-from neuralode.stepping.order_conditions import bernstein
 from neuralode.stepping.sums import total
 
 # Save times are visited in chunks, so that work grows with steps plus saves, not their product.
@@ -17,12 +18,17 @@ SHORT_STATE = 32  # up to this size, plain sums are done before a matrix product
 
 
 class Crossing(NamedTuple):
-    """The events at the end of a step."""
+    """The events and switches at the end of a step."""
 
-    earlier: Array  # (samples,): how many steps before this one ended at an event
-    fired: Array  # (samples, events)
-    t_back: Array  # from the end to a point just before the crossing
-    y_back: Array
+    earlier: Counts  # how many steps before this one ended at a surface
+    fired: Bool[Array, "samples events"]
+    freed: Bool[Array, " samples"]  # whether the step left the switches free
+    sides: Sides
+
+    @property
+    def modes(self) -> Float[Array, "samples switches"]:
+        """Those in which the step was taken."""
+        return jnp.where(self.freed[:, None], jnp.nan, self.sides.modes_before)
 
 
 class Step(NamedTuple):
@@ -31,9 +37,9 @@ class Step(NamedTuple):
     A rejected step has `start == end`, and a window's unused rows end at infinity.
     """
 
-    start: Array  # (samples,)
-    end: Array
-    points: tuple[Array, ...]  # each (samples, size)
+    start: PerSample
+    end: PerSample
+    points: tuple[States, ...]
     crossing: Crossing | None = None
 
     def __call__(self, t: Array) -> Array:

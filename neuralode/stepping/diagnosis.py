@@ -1,4 +1,4 @@
-"""Why a forward solve stopped early. None of this runs unless one did."""
+"""Why a forward solve cannot start, or why it stopped early."""
 
 import jax
 import jax.numpy as jnp
@@ -7,8 +7,33 @@ from jaxtyping import Array
 from neuralode.core.problem import Problem
 from neuralode.core.solution import Status
 from neuralode.stepping.loop import Progress
+from neuralode.stepping.surfaces.crossings import NODES
 
 POWER_ITERATIONS = 12
+FINE_TIME = 1e-5  # a rounding of the time that is this part of the span can do no harm
+TIME_JITTER = 10  # in rtol: by how much one rounding of the time may change a slope
+
+
+def is_time_too_coarse(problem: Problem) -> Array:
+    """Whether times far from zero have lost digits that matter, on the way in or in the field."""
+    lost = jnp.isnan(problem.final)
+    if not problem.system.far_from_zero:
+        return lost
+    problem = jax.lax.stop_gradient(problem)
+    rounding = problem.eps * jnp.abs(problem.origin)
+    suspect = rounding > FINE_TIME * problem.end
+
+    def jitters() -> Array:
+        times = jnp.asarray(NODES[:-1, None], rounding.dtype) * problem.end
+        slopes = jax.vmap(problem.slope, (0, None))(
+            jnp.concatenate([times, times + rounding]), problem.y0
+        )
+        now, later = jnp.split(slopes, 2)
+        rtol = jnp.maximum(problem.rtol / problem.tightening, 100 * problem.eps)
+        changed = jnp.abs(later - now) > TIME_JITTER * rtol * jnp.abs(slopes).max(axis=0)
+        return suspect & (changed.sum(axis=0) > 2).any(axis=1)  # one or two may be its jumps
+
+    return lost | jax.lax.cond(suspect.any(), jitters, lambda: suspect)
 
 
 def diagnose(problem: Problem, progress: Progress, y: Array) -> Array:
@@ -36,14 +61,14 @@ def _refine(problem: Problem, progress: Progress, y: Array) -> Array:
 
 def _slope_and_fastest_rate(problem: Problem, t: Array, y: Array) -> tuple[Array, Array]:
     """Power iteration on the Jacobian, by differences: the field need not be differentiable."""
-    nudge = problem.eps**0.5 * (jnp.abs(y).max(axis=1, keepdims=True) + problem.atol)
+    nudge = problem.eps**0.5 * jnp.maximum(jnp.abs(y), jnp.abs(problem.y0))
     start = jnp.broadcast_to(jnp.cos(jnp.arange(y.shape[1], dtype=y.dtype)), y.shape)
 
     def iterate(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         slope, direction, _ = carry
         nudged = problem.slope(t, y + nudge * direction)  # the first round has no direction yet
         slope = jnp.where(i == 0, nudged, slope)
-        change = jnp.where(i == 0, start, (nudged - slope) / nudge)
+        change = jnp.where(i == 0, start, jnp.where(nudge > 0, (nudged - slope) / nudge, 0))
         rate = jnp.abs(change).max(axis=1)
         return slope, change / rate[:, None], rate
 

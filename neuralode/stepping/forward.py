@@ -1,39 +1,62 @@
-"""The forward solve: steps are taken a window at a time, and saves are read off each window."""
+"""A forward step, and the start and the end of a forward solve."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from neuralode.core.batch import select
-from neuralode.core.problem import Outcome, Problem, Settings
+from neuralode.core.problem import Outcome, PerSample, Problem, Settings, States
 from neuralode.core.solution import Status
-from neuralode.stepping.control import (
-    Control,
-    control_for,
-    first_step,
-    guard_weight,
-    largest,
-    state_error,
+from neuralode.stepping.control import Control, control_for, first_step
+from neuralode.stepping.dense import Step
+from neuralode.stepping.diagnosis import diagnose, is_time_too_coarse
+from neuralode.stepping.jumps import (
+    count_before,
+    cross_jump,
+    is_jump,
+    next_jump,
+    pick,
+    smooth_stretch,
 )
-from neuralode.stepping.dense import Crossing, Step, write_saves
-from neuralode.stepping.diagnosis import diagnose
-from neuralode.stepping.events import Watch, find_events
-from neuralode.stepping.jumps import count_before, cross_jump, next_jump, pick, smooth_stretch
-from neuralode.stepping.loop import Progress, Trial, running, trial_step
-from neuralode.stepping.resets import cross_events
-from neuralode.stepping.runge_kutta import control_points, stage_slopes
-from neuralode.stepping.sums import combine
+from neuralode.stepping.local_error import Stages, local_error, stretching
+from neuralode.stepping.loop import Progress, Trial
+from neuralode.stepping.runge_kutta import control_points, stage_slopes, step_inverse
+from neuralode.stepping.surfaces.crossings import comes_near
+from neuralode.stepping.surfaces.events import Found, Watch, find_crossing, nothing_found
+from neuralode.stepping.surfaces.resets import cross_surfaces
+from neuralode.stepping.surfaces.switches import after_jump
+from neuralode.stepping.tolerance import floor
 
-GROWTH = 10.0
-WINDOW_BYTES = 2**20
+GROWTH = 10.0  # of the step size; a step that grows faster outruns what its estimate has seen
+TIGHTER_STEPS = 4  # times max_steps, for a solve that is repeated more tightly
+USUAL_ERROR = 0.3  # the error ratio of a step whose size was free
+NOISE_MARGIN = 4  # one sample of rounding noise may be smaller than most
+CROSSING_STRETCH = 0.5  # a surface that is met at a shallow angle magnifies errors too
 
 
-class State(NamedTuple):
-    y: Array
-    slope: Array | None  # at y, where the last step's final stage has already given it
+class Exposure(NamedTuple):
+    """What the steps so far suggest about the global error."""
+
+    full_steps: PerSample  # steps that used up their tolerance; others count for less
+    stretch: PerSample  # the logarithm of how far errors have lately been magnified
+    most_stretch: PerSample
+
+    def after(self, error: PerSample, stretching: PerSample) -> "Exposure":
+        stretch = jnp.maximum(self.stretch + stretching, 0)
+        full_steps = self.full_steps + jnp.sqrt(jnp.minimum(error / USUAL_ERROR, 1))
+        return Exposure(full_steps, stretch, jnp.maximum(self.most_stretch, stretch))
+
+
+class ForwardState(NamedTuple):
+    y: States
+    slope: States | None  # at y, where the last step's final stage has already given it
+    excursion: States  # the farthest that each component has been from y0
+    noise: States | None  # in the slopes that have been nothing else
+    exposure: Exposure | None
     watch: Watch | None
 
 
@@ -44,89 +67,173 @@ class Position(NamedTuple):
     state: Any
 
 
+def peak_of(problem: Problem, excursion: States) -> States:
+    """The largest size of each component so far, to within a factor of three."""
+    return jnp.abs(problem.y0) + excursion
+
+
 @dataclass(frozen=True)
 class ForwardStepper:
     """Advances y' = f(t, y) until each sample has reached or passed `stop`."""
 
     problem: Problem
     settings: Settings
-    stop: Array
+    stop: PerSample
 
     @property
     def control(self) -> Control:
         return control_for(self.problem, self.settings.tableau, GROWTH)
 
     @property
-    def max_steps(self) -> int:
-        return self.settings.max_steps
+    def max_steps(self) -> Array | int:
+        most = self.settings.max_steps
+        return jnp.where(self.problem.tightening[:, 0] < 1, min(TIGHTER_STEPS * most, 2**30), most)
 
-    def unfinished(self, t: Array, state: State) -> Array:
+    def unfinished(self, t: PerSample, state: ForwardState) -> Array:
         return t < self.stop
 
-    def limit(self, t: Array, h: Array, state: State) -> Array:
+    def limit(self, t: PerSample, h: PerSample, state: ForwardState) -> PerSample:
         limit, ts = next_jump(self.problem, t), self.problem.ts
         if self.settings.tableau.implicit:  # stiff components do not interpolate well
             return jnp.minimum(limit, pick(ts, count_before(ts, t, inclusive=True)))
         return limit
 
-    def attempt(self, t: Array, t_next: Array, state: State, active: Array) -> Trial:
-        problem, tableau, h = self.problem, self.settings.tableau, t_next - t
-        y = cross_jump(problem, t, state.y)
-        slopes = stage_slopes(tableau, problem, t, h, y, first=state.slope)
+    def attempt(self, t: PerSample, t_next: PerSample, state: ForwardState, active: Array) -> Trial:
+        tableau, h = self.settings.tableau, t_next - t
+        y = cross_jump(self.problem, t, state.y)
+        problem, watch = self._in_modes(t, y, state.watch)
+        excursion = jnp.maximum(state.excursion, jax.lax.stop_gradient(jnp.abs(y - problem.y0)))
+        peak = jax.lax.stop_gradient(peak_of(problem, excursion))
+
+        slopes, gaps, inverse = self._slopes(problem, t, h, y, state.slope, peak)
         step = Step(t, t_next, tuple(control_points(tableau, h, y, slopes)))
-        error, watch, failure = self.error(h, y, step.points[-1], slopes), None, None
+        stages = Stages(t, h, y, step.points[-1], slopes)
+        local = local_error(problem, tableau, stages, peak, state.noise, active, inverse)
+        noise = (
+            None if state.noise is None else jnp.maximum(state.noise, NOISE_MARGIN * local.noise)
+        )
+        evaluations = local.evaluations + len(slopes) - (state.slope is not None)
 
-        if state.watch is not None:
-            good = active & (error <= 1)
-            step, watch, roughness, piled_up = find_events(
-                problem, step, slopes[0], state.watch, good
-            )
+        error, failure, unmoved = local.ratio, None, state
+        if watch is not None and state.watch is not None:
+            failed = watch._replace(freed=watch.freed | (active & jnp.isinf(error)))
+            unmoved = state._replace(watch=failed._replace(modes=state.watch.modes))
+            wanted = active & (error <= 1)
+            step, watch, roughness, failure = self._crossing(step, slopes[0], watch, gaps, wanted)
             error = jnp.maximum(error, roughness**tableau.error_power)
-            failure = jnp.where(piled_up, Status.EVENTS_PILE_UP, Status.OK)
 
-        def commit(accepted: Array) -> tuple[State, Step]:
-            y = cross_events(problem, step.end, step.points[-1], step.crossing)
-            slope = None if state.slope is None else slopes[tableau.end_stage or 0]
+        def commit(accepted: Array) -> tuple[ForwardState, Step]:
+            y, exposure = step.points[-1], state.exposure
+            if exposure is not None:
+                stretch = stretching(tableau, stages, peak)
+                if step.crossing is not None:
+                    abrupt = step.crossing.fired.any(axis=1) | (step.crossing.sides.switch >= 0)
+                    stretch += CROSSING_STRETCH * abrupt
+                exposure = exposure.after(local.ratio, stretch)
+            moved = ForwardState(
+                cross_surfaces(self.problem, step.end, y, step.crossing),
+                None if state.slope is None else slopes[tableau.end_stage or 0],
+                jnp.maximum(excursion, jax.lax.stop_gradient(jnp.abs(y - problem.y0))),
+                noise,
+                exposure,
+                watch,
+            )
             taken = step._replace(end=jnp.where(accepted, step.end, t))
-            return select(accepted, State(y, slope, watch), state), taken
+            return select(accepted, moved, unmoved), taken
 
-        return Trial(error, commit, step.end, failure)
+        return Trial(error, commit, evaluations, step.end, failure)
 
-    def error(self, h: Array, y: Array, y_new: Array, slopes: list[Array]) -> Array:
-        problem, tableau = self.problem, self.settings.tableau
-        if tableau.error is None or problem.dt is not None:
-            return largest(0 * y_new)
-        estimate = jnp.abs(combine(tableau.error, slopes))
-        # Forcing is what can oscillate between the stages without the state showing it.
-        if problem.system.uses_time and tableau.guard is not None:
-            guard = guard_weight(problem, tableau) * combine(tableau.guard, slopes)
-            estimate = jnp.maximum(estimate, jnp.abs(guard))
-        motion = h[:, None] * jnp.maximum(jnp.abs(slopes[0]), jnp.abs(slopes[-1]))
-        return state_error(problem, tableau, h[:, None] * estimate, y, y_new, motion)
+    def _in_modes(
+        self, t: PerSample, y: States, watch: Watch | None
+    ) -> tuple[Problem, Watch | None]:
+        """The problem with its switches held for a step from `(t, y)`."""
+        problem = self.problem
+        if watch is None or problem.system.switches is None:
+            return problem, watch
+        if problem.jumps.shape[1]:
+            time = jnp.clip(t, *smooth_stretch(problem, t, after=True))
+            modes = select(
+                is_jump(problem, t), after_jump(problem, time, y, watch.modes), watch.modes
+            )
+            watch = watch._replace(modes=modes)
+        return problem.replace(modes=select(~watch.freed, watch.modes, jnp.nan)), watch
+
+    def _slopes(
+        self,
+        problem: Problem,
+        t: PerSample,
+        h: PerSample,
+        y: States,
+        first: States | None,
+        peak: States,
+    ) -> tuple[list[States], list[Array], Array | None]:
+        """The slopes; the switches' gaps at explicit stages, or the matrix of implicit ones."""
+        tableau, gaps = self.settings.tableau, []
+        if tableau.implicit:
+            inverse = step_inverse(tableau, problem, t, h, y)
+            problem = problem.replace(atol=floor(problem, peak))
+            return (
+                stage_slopes(tableau, problem, t, h, y, first=first, inverse=inverse),
+                [],
+                inverse,
+            )
+
+        def watched(problem: Problem, t: PerSample, y: States) -> States:
+            slope, _, own = problem.switched_slope(t, y)
+            gaps.append(own)
+            return slope
+
+        slope = Problem.slope if problem.system.switches is None else watched
+        return stage_slopes(tableau, problem, t, h, y, first=first, slope=slope), gaps, None
+
+    def _crossing(
+        self, step: Step, slope: States, watch: Watch, gaps: list[Array], wanted: Array
+    ) -> Found:
+        """Search the step, unless its stages show that it keeps well clear of every switch."""
+        problem, switches = self.problem, self.problem.system.switches
+        if problem.system.events or switches is None or not gaps:
+            return find_crossing(problem, step, slope, watch, wanted)
+        in_order = jnp.stack([gaps[i] for i in np.argsort(self.settings.tableau.c)])
+        rises = jnp.diff(in_order, axis=0)
+        # Steps need not resolve a gap that depends on time alone.
+        turning = (rises > 0).any(axis=0) & (rises < 0).any(axis=0) & switches.timed
+        wanted &= (comes_near(in_order) | turning).any(axis=1) | watch.freed
+        return jax.lax.cond(
+            wanted.any(),
+            lambda: find_crossing(problem, step, slope, watch, wanted),
+            lambda: nothing_found(step, watch),
+        )
 
 
-def reuses_slope(problem: Problem, settings: Settings) -> bool:
-    smooth = not problem.jumps.shape[1] and not problem.system.events
-    return smooth and settings.tableau.end_stage is not None
-
-
-def evaluations(problem: Problem, settings: Settings, trials: Array) -> Array:
-    """How often a forward solve of so many trial steps evaluated the field."""
-    reused = reuses_slope(problem, settings)
-    return trials * (len(settings.tableau.a) - reused) + (reused or problem.dt is None)
+def _is_watched(problem: Problem) -> bool:
+    return bool(problem.system.events or problem.system.switches)
 
 
 def begin(problem: Problem, settings: Settings) -> tuple[Position, Array]:
     """The start of a solve, and its saves: y0 at the initial time and NaN until reached."""
     t = jnp.zeros_like(problem.end)
-    slope = problem.slope(jnp.clip(t, *smooth_stretch(problem, t, after=True)), problem.y0)
+    inside = jnp.clip(t, *smooth_stretch(problem, t, after=True))
+    slope = problem.slope(inside, problem.y0)
     h = first_step(problem, settings.tableau, slope) if problem.dt is None else problem.dt
     ordered = jnp.all(jnp.diff(problem.ts) >= 0, axis=1) & jnp.isfinite(problem.end)
     ordered &= ~jnp.isnan(problem.jumps).any(axis=1)
-    status = jnp.where(ordered, Status.OK, Status.BAD_TIMES).astype(jnp.int32)
-    progress = Progress.start(t, jax.lax.stop_gradient(h))._replace(status=status)
-    watch = Watch.start(problem) if problem.system.events else None
-    state = State(problem.y0, slope if reuses_slope(problem, settings) else None, watch)
+    status = jnp.where(is_time_too_coarse(problem), Status.COARSE_TIME, Status.OK)
+    status = jnp.where(ordered, status, Status.BAD_TIMES).astype(jnp.int32)
+
+    smooth = not problem.jumps.shape[1] and not _is_watched(problem)
+    reused = smooth and settings.tableau.end_stage is not None
+    progress = Progress.start(t, jax.lax.stop_gradient(h))
+    progress = progress._replace(
+        status=status, evaluations=progress.steps + (reused or problem.dt is None)
+    )
+    state = ForwardState(
+        problem.y0,
+        slope if reused else None,
+        jnp.zeros_like(problem.y0),
+        jnp.zeros_like(problem.y0) if problem.scale_free and problem.dt is None else None,
+        Exposure(t, t, t) if settings.global_control else None,
+        Watch.start(problem, inside) if _is_watched(problem) else None,
+    )
     ys = jnp.where(problem.ts[..., None] == 0, problem.y0[:, None], jnp.nan)
     return Position(progress, state), ys
 
@@ -136,68 +243,15 @@ def finish(problem: Problem, position: Position, ys: Array) -> Outcome:
     # Only a loop of fixed length ends while a sample is still running.
     cut_short = (progress.status == Status.OK) & (progress.t < problem.end)
     progress = progress._replace(status=progress.status + Status.MAX_STEPS.value * cut_short)
-    frozen = jax.lax.stop_gradient((problem, progress, position.state.y))
-    status = diagnose(*frozen)
-    return Outcome(ys, progress.t, status, progress.steps, progress.rejected)
+    status = diagnose(*jax.lax.stop_gradient((problem, progress, position.state.y)))
+    counts = (progress.steps, progress.rejected, progress.evaluations)
+    return Outcome(ys, progress.t, progress.t, status, *counts)
 
 
-def blank_step(problem: Problem, settings: Settings, t: Array) -> Step:
+def blank_step(problem: Problem, settings: Settings, t: PerSample) -> Step:
     """A step of no length at `t`."""
     zero, crossing = jnp.zeros_like(problem.y0), None
-    if problem.system.events:
-        watch = Watch.start(problem)
-        crossing = Crossing(watch.crossings, watch.was_positive, zero[:, 0], zero)
+    if _is_watched(problem):
+        watch = jax.tree.map(jnp.zeros_like, Watch.start(problem, t))
+        crossing = watch.passing(zero)
     return Step(t, t, (zero,) * len(settings.tableau.dense), crossing)
-
-
-def empty_window(problem: Problem, settings: Settings, budget: int = WINDOW_BYTES) -> Step:
-    step = blank_step(problem, settings, jnp.full_like(problem.end, jnp.inf))
-    length = min(max(budget // max(size_in_bytes(step), 1), 8), 32)
-    return jax.tree.map(lambda x: jnp.broadcast_to(x, (length, *x.shape)), step)
-
-
-def size_in_bytes(tree: Any) -> int:
-    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
-
-
-def fill_window(stepper: ForwardStepper, position: Position, window: Step) -> tuple[Position, Step]:
-    """Step until every sample has stopped or the window, which is overwritten, is full."""
-
-    def has_room(carry: tuple[Array, Position, Step]) -> Array:
-        row, position, window = carry
-        return (row < len(window.end)) & running(stepper, *position).any()
-
-    def step(carry: tuple[Array, Position, Step]) -> tuple[Array, Position, Step]:
-        row, position, window = carry
-        progress, state, taken = trial_step(stepper, *position)
-        window = jax.tree.map(
-            lambda rows, new: jax.lax.dynamic_update_index_in_dim(rows, new, row, 0), window, taken
-        )
-        return row + 1, Position(progress, state), window
-
-    window = window._replace(end=jnp.full_like(window.end, jnp.inf))
-    return jax.lax.while_loop(has_room, step, (jnp.uint32(0), position, window))[1:]
-
-
-def advance_window(
-    stepper: ForwardStepper, position: Position, window: Step, ys: Array
-) -> tuple[Position, Step, Array]:
-    """Fill one window and write the saves that it covers."""
-    reached, window = fill_window(stepper, position, window)
-    ys = write_saves(ys, stepper.problem.ts, window, position.progress.t, reached.progress.t)
-    return reached, window, ys
-
-
-def run(stepper: ForwardStepper, position: Position, ys: Array) -> tuple[Position, Array]:
-    position, _, ys = jax.lax.while_loop(
-        lambda carry: running(stepper, *carry[0]).any(),
-        lambda carry: advance_window(stepper, *carry),
-        (position, empty_window(stepper.problem, stepper.settings), ys),
-    )
-    return position, ys
-
-
-def integrate(problem: Problem, settings: Settings) -> Outcome:
-    """Solve, keeping nothing for a backward pass."""
-    stepper = ForwardStepper(problem, settings, problem.end)
-    return finish(problem, *run(stepper, *begin(problem, settings)))

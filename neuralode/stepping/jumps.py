@@ -2,16 +2,11 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array
 
 from neuralode.core.batch import select
 from neuralode.core.problem import Problem
-
-
-def search(times: Array, t: ArrayLike, *, inclusive: bool) -> Array:
-    """How many of the sorted `times` lie before `t`. Up to a point, one pass beats a bisection."""
-    method = "compare_all" if len(times) <= 1024 else "scan"
-    return jnp.searchsorted(times, t, "right" if inclusive else "left", method=method)
+from neuralode.internals.lookup import search
 
 
 def count_before(times: Array, t: Array, *, inclusive: bool) -> Array:
@@ -63,6 +58,10 @@ def smooth_stretch(
     return beside(problem, lower, +1), beside(problem, upper, -1)
 
 
+def is_jump(problem: Problem, t: Array) -> Array:
+    return pick(problem.jumps, count_before(problem.jumps, t, inclusive=False)) == t
+
+
 def cross_jump(problem: Problem, t: Array, y: Array) -> Array:
     """The state just after `t`, from the state `y` just before it."""
     if problem.system.at_jump is None:
@@ -71,4 +70,4 @@ def cross_jump(problem: Problem, t: Array, y: Array) -> Array:
     before, after = (problem.user_time(beside(problem, t, side)) for side in (-1, +1))
     before = jnp.where(t > 0, before, after)  # the field has no side before the start
     crossed = problem.batch.map(problem.system.at_jump, problem.params, index, before, after, y)
-    return select(pick(problem.jumps, index) == t, crossed, y)
+    return select(is_jump(problem, t), crossed, y)

@@ -18,17 +18,19 @@ class Progress(NamedTuple):
     h: Array  # the size planned for the next step
     steps: Array
     rejected: Array
+    evaluations: Array  # of the field
     status: Array
 
     @classmethod
     def start(cls, t: Array, h: Array) -> "Progress":
         zero = jnp.zeros(t.shape, jnp.int32)
-        return cls(t, h, zero, zero, zero)
+        return cls(t, h, zero, zero, zero, zero)
 
 
 class Trial(NamedTuple):
     error: Array  # per sample: at most one if the step is good enough
     commit: Callable[[Array], tuple[Any, Any]]  # accepted -> (new state, what to record)
+    evaluations: Array | int
     end: Array | None = None  # if an event cut the step short
     failure: Array | None = None  # a status that accepting the step brings about
     held: Array | None = None  # samples that passed, but must redo the step with one that did not
@@ -41,7 +43,7 @@ class Stepper(Protocol):
     def control(self) -> Control: ...
 
     @property
-    def max_steps(self) -> int: ...
+    def max_steps(self) -> Array | int: ...
 
     def unfinished(self, t: Array, state: Any) -> Array: ...
 
@@ -57,12 +59,13 @@ def running(stepper: Stepper, progress: Progress, state: Any) -> Array:
 
 def trial_step(stepper: Stepper, progress: Progress, state: Any) -> tuple[Progress, Any, Any]:
     """Try one step for every running sample, and accept or reject it sample by sample."""
-    t, h, steps, rejected, status = progress
+    t, h, steps, rejected, evaluations, status = progress
     active = running(stepper, progress, state)
     t_next = jnp.where(active, stepper.control.next_time(t, h, stepper.limit(t, h, state)), t)
 
     trial = stepper.attempt(t, t_next, state, active)
     error = jax.lax.stop_gradient(trial.error)  # no gradient flows through the choice of steps
+    evaluations += active * trial.evaluations
     if trial.held is not None:
         active &= ~trial.held
     accepted = active & (error <= 1)
@@ -80,7 +83,7 @@ def trial_step(stepper: Stepper, progress: Progress, state: Any) -> tuple[Progre
     status = jnp.where(active & stepper.unfinished(t, state), failure, status)
     if trial.failure is not None:
         status = jnp.where(accepted & (trial.failure != 0), trial.failure, status).astype(jnp.int32)
-    return Progress(t, h, steps, rejected, status), state, record
+    return Progress(t, h, steps, rejected, evaluations, status), state, record
 
 
 def march(stepper: Stepper, progress: Progress, state: Any) -> tuple[Progress, Any]:

@@ -2,97 +2,86 @@
 
 A checkpoint is the position at the start of a window. When the pool is full, the one least missed
 gives way, which leaves checkpoints dense near the present and sparse in the past. A solve with no
-more windows than checkpoints is redone once; beyond that the repeats grow with the logarithm.
+more windows than checkpoints is redone once; beyond that the repeats grow with the logarithm, as in
+Griewank 1992.
 """
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Int
 
-from neuralode.core.problem import Outcome, Problem, Settings
+from neuralode.core.problem import Counts, PerSample, Problem, Settings
+from neuralode.core.solution import Status
 from neuralode.stepping.dense import Step
-from neuralode.stepping.forward import (
-    ForwardStepper,
-    Position,
-    advance_window,
-    begin,
-    empty_window,
-    fill_window,
-    finish,
-    size_in_bytes,
-)
+from neuralode.stepping.forward import ForwardStepper, Position
 from neuralode.stepping.loop import running
+from neuralode.stepping.windows import fill_window, size_in_bytes
 
 FREE = -1
-FEWEST_CHECKPOINTS, MOST_CHECKPOINTS = 24, 128
+FEWEST_CHECKPOINTS, MOST_CHECKPOINTS = 24, 128  # enough for the logarithm; few enough to search
+
+
+class Checkpoints(NamedTuple):
+    positions: Position  # stacked along a first axis, in no order
+    numbers: Int[Array, " slots"]  # which window each starts, or FREE
+
+    @classmethod
+    def empty(cls, like: Position, budget: int) -> "Checkpoints":
+        slots = min(
+            max(budget // max(size_in_bytes(like), 1), FEWEST_CHECKPOINTS), MOST_CHECKPOINTS
+        )
+        positions = jax.tree.map(lambda x: jnp.zeros((slots, *x.shape), x.dtype), like)
+        return cls(positions, jnp.full(slots, FREE, jnp.int32))
+
+    def add(self, position: Position, skip: Array | bool = False) -> "Checkpoints":
+        """Keep the start of the next window. With `skip`, it is the latest checkpoint already."""
+        numbers = self.numbers
+        number = numbers.max() + jnp.where(skip, 0, 1)
+        roundness = jnp.where(numbers == 0, jnp.inf, numbers & -numbers)
+        worth = jnp.where(numbers == FREE, 0, roundness / (number - numbers))
+        slot = jnp.argmin(jnp.where(numbers == number, -1, worth))
+        return jax.tree.map(
+            lambda rows, new: jax.lax.dynamic_update_index_in_dim(rows, new, slot, 0),
+            self,
+            Checkpoints(position, number.astype(numbers.dtype)),
+        )
 
 
 class Record(NamedTuple):
     window: Step
-    checkpoints: Position  # stacked along a first axis, in no order
-    numbers: Array  # which window each checkpoint starts, or FREE
+    checkpoints: Checkpoints
+
+    def only_start(self, keep_all: Array) -> "Record":
+        """Forget all but the start, so that the solve can be redone at another tolerance."""
+        window, (positions, numbers) = self
+        window = window._replace(start=jnp.where(keep_all, window.start, jnp.inf))
+        return Record(
+            window, Checkpoints(positions, jnp.where(keep_all | (numbers == 0), numbers, FREE))
+        )
 
 
-def integrate_recording(
-    problem: Problem, settings: Settings, budget: int
-) -> tuple[Outcome, Record]:
-    """Solve, and keep a record of about `budget` bytes."""
-    stepper = ForwardStepper(problem, settings, problem.end)
-    position, ys = begin(problem, settings)
-    position_bytes = max(size_in_bytes(position), 1)
-    slots = min(max(budget // 2 // position_bytes, FEWEST_CHECKPOINTS), MOST_CHECKPOINTS)
-    record = Record(
-        empty_window(problem, settings, budget // 2),
-        jax.tree.map(lambda x: jnp.zeros((slots, *x.shape), x.dtype), position),
-        jnp.full(slots, FREE, jnp.int32),
-    )
-
-    def next_window(carry: tuple) -> tuple:
-        position, record, ys = carry
-        record = _checkpoint(record, position)
-        position, window, ys = advance_window(stepper, position, record.window, ys)
-        return position, record._replace(window=window), ys
-
-    position, record, ys = jax.lax.while_loop(
-        lambda carry: running(stepper, *carry[0]).any(), next_window, (position, record, ys)
-    )
-    return finish(problem, position, ys), record
-
-
-def rewind(problem: Problem, settings: Settings, record: Record, t: Array) -> Record:
-    """A record whose window leads up to `t` for at least one sample. Later parts are dropped."""
-    earlier = (record.checkpoints.progress.t < t).any(axis=1)
-    numbers = jnp.where(earlier, record.numbers, FREE)
-    slot = jnp.argmax(numbers)
-    position = jax.tree.map(lambda rows: rows[slot], record.checkpoints)
+def rewind(
+    problem: Problem, settings: Settings, record: Record, t: PerSample
+) -> tuple[Record, Counts]:
+    """A record whose window leads up to `t` for at least one sample, and the status of the replay.
+    Later parts are dropped."""
+    positions, numbers = record.checkpoints
+    numbers = jnp.where((positions.progress.t < t).any(axis=1), numbers, FREE)
+    position = jax.tree.map(lambda rows: rows[jnp.argmax(numbers)], positions)
     stepper = ForwardStepper(problem, settings, t)
     covered = (record.window.start[0] < t).any()
 
     def next_window(carry: tuple) -> tuple:
         position, record, first = carry
-        record = _checkpoint(record, position, skip=first)
+        checkpoints = record.checkpoints.add(position, skip=first)
         position, window = fill_window(stepper, position, record.window)
-        return position, record._replace(window=window), jnp.bool_(False)
+        return position, Record(window, checkpoints), jnp.bool_(False)
 
-    return jax.lax.while_loop(
+    (progress, _), record, _ = jax.lax.while_loop(
         lambda carry: ~covered & running(stepper, *carry[0]).any(),
         next_window,
-        (position, record._replace(numbers=numbers), jnp.bool_(True)),
-    )[1]
-
-
-def _checkpoint(record: Record, position: Position, skip: Array | bool = False) -> Record:
-    """Keep the start of the next window. With `skip`, it is the latest checkpoint already."""
-    numbers = record.numbers
-    number = numbers.max() + jnp.where(skip, 0, 1)
-    roundness = jnp.where(numbers == 0, jnp.inf, numbers & -numbers)
-    worth = jnp.where(numbers == FREE, 0, roundness / (number - numbers))
-    slot = jnp.argmin(jnp.where(numbers == number, -1, worth))
-    checkpoints, numbers = jax.tree.map(
-        lambda rows, new: jax.lax.dynamic_update_index_in_dim(rows, new, slot, 0),
-        (record.checkpoints, numbers),
-        (position, number.astype(numbers.dtype)),
+        (position, Record(record.window, Checkpoints(positions, numbers)), jnp.bool_(True)),
     )
-    return Record(record.window, checkpoints, numbers)
+    return record, jnp.where(progress.t < t, progress.status, Status.OK.value)

@@ -8,15 +8,22 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from neuralode.core.problem import Problem
+from neuralode.core.tableau import Tableau
 from neuralode.stepping.implicit import implicit_slope, newton_inverse
 from neuralode.stepping.jumps import smooth_stretch
 from neuralode.stepping.sums import combine
-from neuralode.stepping.tableau import Tableau
 
 # A stage's slope, from the problem and the state that the earlier stages give.
 Stage = Callable[[Problem, Array], Array]
 
 _implicit_slope = jax.jit(implicit_slope)  # traced once for all stages
+
+
+def step_inverse(tableau: Tableau, problem: Problem, t: Array, h: Array, y: Array) -> Array:
+    """The matrix with which Newton's method solves every implicit stage of a step."""
+    t = jnp.clip(t, *smooth_stretch(problem, t, after=h >= 0))
+    weight = float(tableau.a[-1, -1]) * h[:, None]
+    return newton_inverse(*jax.lax.stop_gradient((problem, t, y, weight)))
 
 
 def stage_slopes(
@@ -28,22 +35,25 @@ def stage_slopes(
     *,
     first: Array | None = None,
     evaluate: Callable[[Stage, Array], Any] | None = None,
+    slope: Callable[[Problem, Array, Array], Array] = Problem.slope,
+    inverse: Array | None = None,
 ) -> list[Array]:
     """The slope of every stage of the step from `(t, y)`, forwards or backwards.
 
-    `first` spares one evaluation. `evaluate(stage, state)` lets a backward pass watch each stage.
+    `first` spares one evaluation. `evaluate(stage, state)` lets a backward pass watch each stage,
+    and `slope` lets a forward pass watch the switches. `inverse` is that of `step_inverse`.
     """
     bounds = smooth_stretch(problem, t, after=h >= 0)
     weight = float(tableau.a[-1, -1]) * h[:, None]
-    if tableau.implicit:
-        inverse = newton_inverse(*jax.lax.stop_gradient((problem, jnp.clip(t, *bounds), y, weight)))
+    if tableau.implicit and inverse is None:
+        inverse = step_inverse(tableau, problem, t, h, y)
     slopes = [] if first is None else [first]
 
     def stage(problem: Problem, base: Array) -> Array:
         i = len(slopes)
         time = jnp.clip(t + float(tableau.c[i]) * h if i else t, *bounds)
         if tableau.a[i, i] == 0:
-            return problem.slope(time, base)
+            return slope(problem, time, base)
         guess = jax.lax.stop_gradient(combine(tableau.predictor[i - 1], slopes))
         return _implicit_slope(problem, base, time, weight, guess, inverse)
 

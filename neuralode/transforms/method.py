@@ -9,22 +9,25 @@ from jaxtyping import Array
 from neuralode.core.batch import select
 from neuralode.core.failures import report
 from neuralode.core.problem import Outcome, Problem, Settings
-from neuralode.stepping import forward
+from neuralode.core.solution import Status
+from neuralode.stepping.global_error import solve_controlled
 from neuralode.transforms.engine import run_forward
 
-Moving = tuple[Array | None, ...]  # one entry a parameter; None where it is not differentiated
+ParamsOrNone = tuple[
+    Array | None, ...
+]  # one entry a parameter; None where it is not differentiated
 
 
-class Inputs(NamedTuple):
+class Differentiated(NamedTuple):
     """Values, tangents or cotangents of y0 and the parameters; None where not differentiated."""
 
     y0: Array | None
-    params: Moving
+    params: ParamsOrNone
 
-    def of(self, problem: Problem) -> "Inputs":
+    def of(self, problem: Problem) -> "Differentiated":
         """The problem's own values, in the places where these inputs are not None."""
         params = (None if ours is None else own for ours, own in zip(self.params, problem.params))
-        return Inputs(None if self.y0 is None else problem.y0, tuple(params))
+        return Differentiated(None if self.y0 is None else problem.y0, tuple(params))
 
     def into(self, problem: Problem) -> Problem:
         return problem.with_params(self.params).replace(
@@ -41,9 +44,13 @@ class Gradient(abc.ABC):
 
     name: ClassVar[str]
     unsupported: ClassVar[frozenset[str]] = frozenset()
+    # Otherwise its solves are the textbook's: one pass under local control, blind to switches.
+    controls_global_error: ClassVar[bool] = False
 
     @abc.abstractmethod
-    def jvp(self, problem: Problem, settings: Settings, tangents: Inputs) -> tuple[Outcome, Array]:
+    def jvp(
+        self, problem: Problem, settings: Settings, tangents: Differentiated
+    ) -> tuple[Outcome, Array]:
         """The outcome, and the tangent of its `ys`: linear in `tangents`, for JAX to transpose."""
 
     def default_max_steps(self, state_bytes: int) -> int:
@@ -51,10 +58,7 @@ class Gradient(abc.ABC):
 
     def integrate(self, problem: Problem, settings: Settings) -> Outcome:
         """The solve when nothing is differentiated."""
-        return forward.integrate(problem, settings)
-
-    def evaluations(self, problem: Problem, settings: Settings, trials: Array) -> Array:
-        return forward.evaluations(problem, settings, trials)
+        return solve_controlled(problem, settings)[0]
 
     def require(self, feature: str) -> None:
         if feature in self.unsupported:
@@ -74,8 +78,11 @@ def solved(problem: Problem, settings: Settings) -> Outcome:
 
 def checked(problem: Problem, settings: Settings, outcome: Outcome) -> Outcome:
     """The outcome of a forward pass, which raises when used if the pass failed and should throw."""
-    count = settings.gradient.evaluations(problem, settings, outcome.steps + outcome.rejected)
-    raised = report("forward", problem, settings, outcome, count)
-    ys, t = outcome.ys, outcome.t
-    ys, t = select(~raised, (ys, t), (jnp.nan, jnp.nan))
-    return outcome._replace(ys=ys, t=t, status=outcome.status + raised)
+    spoilt = report("forward", problem, settings, outcome)
+    ys, t = select(~spoilt, (outcome.ys, outcome.t), (jnp.nan, jnp.nan))
+    status = jnp.where(
+        spoilt & (outcome.status == Status.OK), Status.NON_FINITE.value, outcome.status
+    )
+    return outcome._replace(
+        ys=ys, t=t, t_accurate=jnp.minimum(outcome.t_accurate, t), status=status
+    )

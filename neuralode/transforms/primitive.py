@@ -10,9 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive, unmapped_aval
 from jax.interpreters import ad, batching, mlir
+from jaxtyping import Array
 
 from neuralode.core.batch import Batch
 from neuralode.core.problem import Outcome, Problem, Settings
+from neuralode.internals.sharding import replicated
 from neuralode.transforms.method import solved
 from neuralode.transforms.times import jvp_with_times
 
@@ -35,7 +37,10 @@ def _types(*leaves: Any, tree: Any, settings: Settings) -> tuple:
     y0, t = problem.y0, problem.origin.update(weak_type=False)
     ys = unmapped_aval(problem.ts.shape[1], 1, y0.update(weak_type=False))
     count = t.update(dtype=jnp.dtype("int32"))
-    return ys, t, count, count, count
+    effects = problem.system.effects
+    if settings.monitor is not None:
+        effects |= jax.make_jaxpr(lambda: jax.debug.callback(print))().effects
+    return (ys, t, t, count, count, count, count), effects
 
 
 def _jvp(primals: tuple, tangents: tuple, *, tree: Any, settings: Settings) -> tuple[list, list]:
@@ -45,7 +50,12 @@ def _jvp(primals: tuple, tangents: tuple, *, tree: Any, settings: Settings) -> t
     return list(outcome), [zeros[0] if ys_dot is None else ys_dot, *zeros[1:]]
 
 
-def _batch(leaves: tuple, dims: tuple, *, tree: Any, settings: Settings) -> tuple[list, list]:
+def _batch(leaves: tuple, dims: tuple, **params: Any) -> tuple[list, list]:
+    results = replicated(lambda *leaves: _with_level(leaves, dims, **params), leaves, dims)
+    return results, [0] * len(results)
+
+
+def _with_level(leaves: tuple, dims: tuple, *, tree: Any, settings: Settings) -> list[Array]:
     size = next(x.shape[dim] for x, dim in zip(leaves, dims) if dim is not None)
     problem, problem_dims = tree.unflatten(leaves), tree.unflatten(dims)
     samples = problem.origin.size // (1 if problem_dims.origin is None else size)
@@ -61,11 +71,11 @@ def _batch(leaves: tuple, dims: tuple, *, tree: Any, settings: Settings) -> tupl
     rows = jax.tree.map(merged, problem.replace(params=()), problem_dims.replace(params=()))
     batch = Batch((size, *problem.batch.shape), tuple(levels))
     outcome = solve_problem(rows.replace(params=tuple(params), batch=batch), settings)
-    return [x.reshape(size, samples, *x.shape[1:]) for x in outcome], [0] * len(outcome)
+    return [x.reshape(size, samples, *x.shape[1:]) for x in outcome]
 
 
 solve_p.def_impl(_solve)
-solve_p.def_abstract_eval(_types)
+solve_p.def_effectful_abstract_eval(_types)
 mlir.register_lowering(solve_p, mlir.lower_fun(_solve))
 ad.primitive_jvps[solve_p] = _jvp
 batching.primitive_batchers[solve_p] = _batch

@@ -19,7 +19,7 @@ from neuralode.internals.linear import linear_map
 from neuralode.stepping.loop import Progress
 from neuralode.transforms import backward
 from neuralode.transforms.engine import run_backward, run_forward
-from neuralode.transforms.method import Gradient, Inputs, Moving, checked
+from neuralode.transforms.method import Differentiated, Gradient, ParamsOrNone, checked
 from neuralode.transforms.primitive import solve_problem
 from neuralode.transforms.variational import ys_tangent
 
@@ -32,11 +32,18 @@ class ReverseMode(Gradient):
 
     @abc.abstractmethod
     def backward_pass(
-        self, problem: Problem, settings: Settings, params: Moving, record: Any, seed: backward.Seed
-    ) -> tuple[Progress, Inputs]:
+        self,
+        problem: Problem,
+        settings: Settings,
+        params: ParamsOrNone,
+        record: Any,
+        seed: backward.Seed,
+    ) -> tuple[Progress, Differentiated]:
         """The costate just after the start, and the gradient in `params`."""
 
-    def jvp(self, problem: Problem, settings: Settings, tangents: Inputs) -> tuple[Outcome, Array]:
+    def jvp(
+        self, problem: Problem, settings: Settings, tangents: Differentiated
+    ) -> tuple[Outcome, Array]:
         frozen = jax.lax.stop_gradient(problem)
         ys, pullback, outcome = jax.vjp(
             lambda inputs: _solve(settings, inputs, frozen), tangents.of(frozen), has_aux=True
@@ -44,13 +51,13 @@ class ReverseMode(Gradient):
         ys = _differentiable_as(functools.partial(_ys_jvp, settings), ys, problem)
         wanted = jax.tree.map(lambda _: True, tangents)
 
-        def transpose(coefficients: tuple, ys_bar: Array) -> Inputs:
+        def transpose(coefficients: tuple, ys_bar: Array) -> Differentiated:
             problem, pullback = coefficients
             (gradient,) = pullback(jax.lax.stop_gradient(ys_bar))
             rule = functools.partial(_gradient_jvp, settings, wanted)
             return _differentiable_as(rule, gradient, (problem, ys_bar))
 
-        def apply(coefficients: tuple, tangents: Inputs) -> Array:
+        def apply(coefficients: tuple, tangents: Differentiated) -> Array:
             return ys_tangent(coefficients[0], settings, tangents)
 
         ys_dot = linear_map(apply, transpose, (problem, pullback), tangents, like=ys)
@@ -58,11 +65,13 @@ class ReverseMode(Gradient):
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _solve(settings: Settings, inputs: Inputs, problem: Problem) -> tuple[Array, Outcome]:
+def _solve(settings: Settings, inputs: Differentiated, problem: Problem) -> tuple[Array, Outcome]:
     return _solve_forward(settings, inputs, problem)[0]
 
 
-def _solve_forward(settings: Settings, inputs: Inputs, problem: Problem) -> tuple[tuple, tuple]:
+def _solve_forward(
+    settings: Settings, inputs: Differentiated, problem: Problem
+) -> tuple[tuple, tuple]:
     problem = inputs.into(problem)
     outcome, record = run_forward(
         lambda problem: settings.gradient.forward_pass(problem, settings), problem, settings
@@ -71,9 +80,12 @@ def _solve_forward(settings: Settings, inputs: Inputs, problem: Problem) -> tupl
     return (outcome.ys, outcome), (inputs, problem, outcome._replace(ys=outcome.ys[:, :0]), record)
 
 
-def _solve_backward(settings: Settings, residuals: tuple, cotangents: tuple) -> tuple[Inputs, None]:
+def _solve_backward(
+    settings: Settings, residuals: tuple, cotangents: tuple
+) -> tuple[Differentiated, None]:
     inputs, problem, outcome, record = residuals
     wanted = jax.tree.map(lambda _: True, inputs)
+    backward.check_reversible(problem, wanted.of(problem).params)
 
     def pull_back(problem: Problem, record: Any, rows: tuple[Outcome, Array]) -> tuple:
         seed = backward.make_seed(problem, *rows)
@@ -85,7 +97,7 @@ def _solve_backward(settings: Settings, residuals: tuple, cotangents: tuple) -> 
 
     rows = (outcome, cotangents[0])
     (progress, y0_bar), params_bar = run_backward(pull_back, problem, settings, record, rows)
-    found = Inputs(None if inputs.y0 is None else y0_bar, params_bar)
+    found = Differentiated(None if inputs.y0 is None else y0_bar, params_bar)
     return backward.checked_gradient(problem, settings, progress, found), None
 
 
@@ -124,17 +136,21 @@ def _ys_jvp(settings: Settings, ys: Array | None, problem: Problem, moving: dict
 
 
 def _gradient_jvp(
-    settings: Settings, wanted: Inputs, gradient: Inputs, arguments: tuple, moving: dict
-) -> Inputs:
+    settings: Settings,
+    wanted: Differentiated,
+    gradient: Differentiated,
+    arguments: tuple,
+    moving: dict,
+) -> Differentiated:
     """The gradient is d<ys_bar, ys>/d inputs. Swapping the order of derivatives gives its own."""
     last = len(jax.tree.leaves(arguments)) - 1  # the position of ys_bar
     positions = tuple(moving)
 
-    def apply(arguments: tuple, moving: dict) -> Inputs:
+    def apply(arguments: tuple, moving: dict) -> Differentiated:
         problem, ys_bar = arguments
         of_problem = {i: dot for i, dot in moving.items() if i != last}
 
-        def change(inputs: Inputs) -> Array:
+        def change(inputs: Differentiated) -> Array:
             varied, total = inputs.into(problem), jnp.zeros((), ys_bar.dtype)
             if of_problem:
                 total += jnp.sum(ys_bar * _ys_jvp(settings, None, varied, of_problem))
@@ -144,7 +160,7 @@ def _gradient_jvp(
 
         return jax.grad(change)(wanted.of(problem))
 
-    def transpose(arguments: tuple, direction: Inputs) -> dict:
+    def transpose(arguments: tuple, direction: Differentiated) -> dict:
         def slope_along(arguments: tuple) -> Array:
             return jnp.sum(arguments[1] * ys_tangent(arguments[0], settings, direction))
 

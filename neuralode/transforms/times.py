@@ -12,12 +12,12 @@ from jaxtyping import Array
 
 from neuralode.core.problem import Outcome, Params, Problem, Settings
 from neuralode.stepping.jumps import smooth_stretch
-from neuralode.transforms.method import Inputs, solved
+from neuralode.transforms.method import Differentiated, solved
 
 
 def jvp_with_times(problem: Problem, settings: Settings, dot: Any) -> tuple[Outcome, Array | None]:
     """The outcome and the tangent of its `ys`. `dot` is shaped like `problem`, None where zero."""
-    tangents = Inputs(dot.y0, dot.params)
+    tangents = Differentiated(dot.y0, dot.params)
     if dot.jumps is not None and problem.jumps.shape[1]:
         settings.gradient.require("derivatives in jumps")
         problem = _with_delays(problem)
@@ -56,11 +56,18 @@ def _with_delays(problem: Problem) -> Problem:
 
     def at_jump(params: Params, index: Array, before: Array, after: Array, y: Array) -> Array:
         delay = params[own][index]
-        y = y + delay * system.field(params, before, y)
+        modes = None
+        if system.switches is not None:  # those on time alone carry their own derivative
+            free = jnp.full(system.switch_count, jnp.nan, y.dtype)
+            modes = jnp.where(
+                system.switches.timed, system.switches.field(params, before, y, free)[1], free
+            )
+        y = y + delay * system.slope(params, before, y, modes)
         if system.at_jump is not None:
             y = system.at_jump(params, index, before, after, y)
-        return y - delay * system.field(params, after, y)
+        return y - delay * system.slope(params, after, y, modes)
 
     delays = problem.batch.unflatten(jnp.zeros(problem.jumps.shape, problem.jumps.dtype))
     problem = problem.add_params((delays,), ((True,) * len(problem.batch.shape),))
-    return problem.replace(system=dataclasses.replace(system, at_jump=at_jump))
+    tables = (*problem.tables, own) if problem.tables else ()
+    return problem.replace(system=dataclasses.replace(system, at_jump=at_jump), tables=tables)

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from neuralode import solve
+from neuralode.core.order_conditions import bernstein
+from neuralode.core.tableau import find_tableau
 from neuralode.gradients.adjoint.rules import continuous_rule
-from neuralode.stepping.order_conditions import bernstein
-from neuralode.stepping.tableau import find_tableau
 
 pytestmark = pytest.mark.usefixtures("x64")
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from random_systems import errors_in_rtol
+from random_systems import table
 
 from neuralode import Adjoint, solve
 
@@ -51,10 +51,12 @@ def test_running_cost(gradient):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(30), pytest.param(range(30, 1000), marks=pytest.mark.slow)]
+    "seeds", [range(24, 30), pytest.param(range(1000), marks=pytest.mark.slow)]
 )
 def test_random_systems_are_within_the_bound(seeds):
-    assert max(max(errors_in_rtol(seed)) for seed in seeds) < 100
+    found = table(seeds)
+    assert found.worst.max() < 100
+    assert found.raised["float64"].sum() < 0.01 * found.draws["float64"].sum()
 
 
 def test_fixed_steps_give_the_derivative_of_what_was_computed():

@@ -93,6 +93,19 @@ def test_order_of_convergence(solver, order):
     assert order - 0.5 < np.log2(error(40) / error(80)) < order + 1.2
 
 
+@pytest.mark.parametrize("span", [1e5, 1e11])
+def test_backward_pass_costs_about_what_the_forward_one_does(span):
+    passes, (_, y0, k, _) = [], PROBLEMS["robertson"]
+    options = {"solver": "kvaerno5", "monitor": passes.append}
+    jax.grad(lambda k: solve(robertson, np.array(y0), [0, span], args=k, **options).ys[-1, 0])(
+        np.array(k)
+    )
+    jax.effects_barrier()
+    work = {x.phase: x for x in passes}
+    assert work["backward"].steps <= 2 * work["forward"].steps
+    assert work["backward"].evaluations <= 3 * work["forward"].evaluations
+
+
 def test_stiff_costate_of_a_state_at_rest():
     def loss(rate, target, y0):
         def field(t, y):

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.polynomial import Legendre
 
-from neuralode.stepping.order_conditions import bernstein
-from neuralode.stepping.tableau import Tableau
+from neuralode.core.order_conditions import bernstein
+from neuralode.core.tableau import Tableau
 
 
 class Rule(NamedTuple):

@@ -66,10 +66,12 @@ def logistic(y0, **options):
 
 
 @pytest.mark.parametrize(
-    ("loss", "at", "right"), [(van_der_pol, 2.0, 2.054426), (logistic, 0.1, 9.36e-12)]
+    ("loss", "at", "right"), [(van_der_pol, 2.0, 2.054426), (logistic, 0.1, 9.357623e-12)]
 )
 def test_state_that_cannot_be_solved_backwards(loss, at, right, tol):
-    assert_right(jax.grad(loss)(at, **tol), right, tol)
+    assert jax.grad(loss)(at, **tol) == pytest.approx(
+        right, rel=max(100 * tol["rtol"], 1e-3), abs=0
+    )
     with pytest.raises(RuntimeError, match=r"could not rebuild the state.*gradient='adjoint'"):
         jax.grad(loss)(at, gradient="backsolve", **tol).block_until_ready()
 
@@ -152,13 +154,21 @@ def test_nan_in_a_rejected_step(tol):
     assert_right(gradient, -0.095, tol)
 
 
+@jax.custom_jvp
+def hidden_step(x):
+    return 1.0 * (x > 0)
+
+
+hidden_step.defjvps(None)
+
+
 @pytest.mark.parametrize(
     ("field", "status", "time", "words"),
     [
         (lambda t, y: y**2, Status.BLOW_UP, 1, "blows up"),
         (lambda t, y: jnp.where(t > 0.5, jnp.nan, 1), Status.NON_FINITE, 0.5, "returned NaN"),
         (lambda t, y: 1e6 * (jnp.cos(t) - y), Status.STIFF, 0, "probably stiff"),
-        (lambda t, y: jnp.where(t > 1.5, 1e30, 0), Status.STEP_UNDERFLOW, 1.5, "underflowed"),
+        (lambda t, y: 1e30 * hidden_step(t - 1.5), Status.STEP_UNDERFLOW, 1.5, "underflowed"),
         (lambda t, y: 1e4 * jnp.sin(1e5 * t), Status.MAX_STEPS, 0, "ran out. Raise"),
     ],
 )

@@ -1,29 +1,23 @@
 """Runge-Kutta coefficients, taken from diffrax and completed with dense output."""
 
+import dataclasses
 import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from neuralode.core.choices import unknown_choice
-from neuralode.stepping.order_conditions import bernstein, dense_weights, guard_weights, order_of
+from neuralode.core.names import SOLVERS
+from neuralode.core.order_conditions import bernstein, dense_weights, guard_weights, order_of
 
-FROM_DIFFRAX: tuple[str, ...] = (
-    "tsit5",
-    "dopri5",
-    "dopri8",
-    "bosh3",
-    "heun",
-    "midpoint",
-    "ralston",
-)
-FROM_DIFFRAX += ("kvaerno3", "kvaerno4", "kvaerno5")
 # diffrax has no tableau for these two. Neither has an error estimate.
-FIXED_STEP = {
+FIXED_STEP: dict[str, tuple[ArrayLike, ArrayLike]] = {
     "euler": ([[0]], [1]),
     "rk4": (np.diag([1 / 2, 1 / 2, 1], -1), [1 / 6, 1 / 3, 1 / 3, 1 / 6]),
 }
+# Where further stages go, if a tableau has too few for dense output.
 EXTRA_NODES = (0.4, 0.15, 0.8, 0.55, 0.3, 0.7)
 
 
@@ -38,6 +32,22 @@ class Tableau:
     order: int
     error_power: int  # the estimate shrinks like h ** error_power
     predictor: tuple[np.ndarray, ...] = ()  # first guesses for implicit stages, from earlier slopes
+
+    @staticmethod
+    def explicit(
+        name: str, a: ArrayLike, b: ArrayLike, embedded: ArrayLike | None = None
+    ) -> "Tableau":
+        """From Butcher's `a` and `b`. Adaptive steps need the `embedded` weights, of another order.
+
+        The order, dense output and the adjoint's coefficients are all derived from these.
+        """
+        a, b = np.array(a, float), np.array(b, float)
+        if a.shape != 2 * b.shape or np.triu(a).any() or not order_of(a, b):
+            raise ValueError(
+                "a must be square, with zeros on and above its diagonal, and b must hold a weight "
+                "for each of its rows, summing to one"
+            )
+        return _complete(name, a, b, None if embedded is None else b - np.array(embedded, float))
 
     @property
     def implicit(self) -> bool:
@@ -71,25 +81,39 @@ class Tableau:
 
 def find_tableau(solver: Any) -> Tableau:
     """The tableau of a solver's name, or of a diffrax solver object."""
+    if isinstance(solver, Tableau):
+        return solver
     if isinstance(solver, str):
         return _named(solver.lower())
-    if type(solver).__name__ == "Euler":
-        return _named("euler")
-    if not hasattr(getattr(solver, "tableau", None), "a_lower"):
+    kind = solver if isinstance(solver, type) else type(solver)
+    is_euler = any(x.__name__ == "Euler" for x in kind.__mro__)
+    if not is_euler and not hasattr(getattr(solver, "tableau", None), "a_lower"):
         raise TypeError(
-            f"solver must be a name or a diffrax Runge-Kutta solver with one tableau, such as "
-            f"'tsit5' or diffrax.Tsit5(), not {type(solver).__name__}"
+            f"solver must be a name, a Tableau, or a diffrax Runge-Kutta solver with one tableau, "
+            f"such as 'tsit5' or diffrax.Tsit5(), not {kind.__name__}"
         )
-    return _from_diffrax(solver if isinstance(solver, type) else type(solver))
+    if ignored := _beyond_tableau(solver, kind):
+        raise TypeError(
+            f"only the tableau of a diffrax solver is used, so the {ignored[0]} of this "
+            f"{kind.__name__} would be ignored. Leave it out, or pass a neuralode.Tableau"
+        )
+    return _named("euler") if is_euler else _from_diffrax(kind)
+
+
+def _beyond_tableau(solver: Any, kind: type) -> list[str]:
+    """The methods that a subclass overrides, and the options that are not at their defaults."""
+    own = [x for x in kind.__mro__ if x.__module__.split(".")[0] not in ("diffrax", "equinox")]
+    methods = [name for name in ("step", "init", "func") if any(name in vars(x) for x in own)]
+    options = [] if solver is kind else [x.name for x in dataclasses.fields(solver)]
+    return methods + [x for x in options if repr(getattr(solver, x)) != repr(getattr(kind(), x))]
 
 
 @functools.cache
 def _named(name: str) -> Tableau:
     if name in FIXED_STEP:
-        a, b = (np.array(x, float) for x in FIXED_STEP[name])
-        return _complete(name, a, b, None)
-    if name not in FROM_DIFFRAX:
-        raise ValueError(unknown_choice("solver", name, [*FROM_DIFFRAX, *FIXED_STEP]))
+        return Tableau.explicit(name, *FIXED_STEP[name])
+    if name not in SOLVERS:
+        raise ValueError(unknown_choice("solver", name, SOLVERS))
     import diffrax  # slow to import, so not before the first solve
 
     return _from_diffrax(getattr(diffrax, name.capitalize()))

@@ -1,0 +1,102 @@
+"""The global error of a gradient, from a second pass in which both tolerances are tighter.
+
+A sum that swells and then cancels keeps the errors of its largest part, and a costate can lose its
+phase as a state does. Neither shows in one step, so a pass that may suffer from them is repeated.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+
+from neuralode.core.solution import Status
+from neuralode.gradients.adjoint.stepper import AdjointState
+from neuralode.gradients.adjoint.yardstick import Yardstick
+from neuralode.stepping import global_error as forward
+from neuralode.stepping.loop import Progress
+from neuralode.stepping.record import Record
+
+# Errors in units of rtol. A pass is taken on trust if its steps' errors, and the trajectory's, sum
+# to less than the first once they are multiplied by the cancellation.
+TRUSTED, AIM, BOUND = 20.0, 10.0, 50.0
+NEGLIGIBLE = 1e-6  # beside the loss at its peak: a gradient that has died away is not chased
+MOST_PASSES = 5  # by then the tolerances have fallen by up to ten decades
+
+
+class Pass(NamedTuple):
+    progress: Progress
+    state: AdjointState
+
+
+class Verdict(NamedTuple):
+    best: Pass
+    doubtful: Bool[Array, " samples"]
+    wanted: Array  # the factor by which to tighten the next pass; one if there is none
+
+
+def pull_back_controlled(
+    pull_back: Callable[[Array, Record], tuple[Pass, Record]],
+    yardstick: Yardstick,
+    start: Pass,
+    record: Record,
+    evidence: forward.Evidence,
+) -> Pass:
+    """Repeat `pull_back(tightening, record)`, which sets out from `start`, until it is believed."""
+    problem = yardstick.problem
+    rtol, one = forward.bound_rtol(problem), jnp.ones((), problem.y0.dtype)
+
+    def first(new: Pass) -> Verdict:
+        risk = (new.state.spent + evidence.error) * yardstick.worst(
+            new.state.scales, new.state[:2], new.state.scales
+        )
+        doubtful = (risk > TRUSTED) & (new.progress.status == Status.OK)
+        return Verdict(new, doubtful, jnp.where(doubtful.any(), forward.FIRST_FACTOR, one))
+
+    def compared(verdict: Verdict, new: Pass, factor: Array, may_repeat: Array) -> Verdict:
+        old, doubtful, _ = verdict
+        state = new.state._replace(
+            scales=jax.tree.map(jnp.maximum, new.state.scales, old.state.scales)
+        )
+        apart = jax.tree.map(jnp.subtract, state[:2], old.state[:2])
+        error, sure_error = (
+            forward.finer_error(
+                yardstick.worst(apart, state[:2], state.scales, wary) / rtol, factor
+            )
+            for wary in (True, False)
+        )
+        # A tighter pass that gives out proves nothing, either way.
+        gave_out = ((new.progress.status != Status.OK) & (old.progress.status == Status.OK)).any()
+        still = doubtful & (error > AIM) & (sure_error > NEGLIGIBLE)
+        again = (still & may_repeat).any() & ~gave_out
+        lost = (
+            ~again
+            & (gave_out | (still & (sure_error > BOUND)))
+            & (old.progress.status == Status.OK)
+        )
+        progress = new.progress._replace(
+            t=jnp.where(lost, start.progress.t, new.progress.t),
+            status=jnp.where(lost, Status.INACCURATE.value, old.progress.status),
+            evaluations=old.progress.evaluations + new.progress.evaluations,
+        )
+        wanted = jnp.min(AIM / (4 * error), where=still, initial=forward.FIRST_FACTOR)
+        return Verdict(Pass(progress, state), still, jnp.where(again, wanted, one))
+
+    def repeat(carry: tuple[Array, Array, Verdict, Record]) -> tuple[Array, Array, Verdict, Record]:
+        count, tightening, verdict, record = carry
+        factors = forward.next_factor(
+            problem.tightened(tightening * evidence.tightening), verdict.wanted
+        )
+        factor = jnp.min(factors, where=verdict.doubtful, initial=1)
+        tightening *= factor
+        new, record = pull_back(tightening, record.only_start(keep_all=count == 0))
+        may_repeat = forward.can_tighten(problem.tightened(tightening * evidence.tightening))
+        may_repeat &= count + 1 < MOST_PASSES
+        verdict = jax.lax.cond(
+            count == 0, lambda: first(new), lambda: compared(verdict, new, factor, may_repeat)
+        )
+        return count + 1, tightening, verdict, record
+
+    carry = (jnp.int32(0), one, Verdict(start, rtol < 0, one), record)
+    return jax.lax.while_loop(lambda x: (x[0] == 0) | (x[2].wanted < 1), repeat, carry)[2].best

@@ -1,0 +1,227 @@
+"""The adjoint's step in the step loop: which samples take it, and what enters it from outside."""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from neuralode.core.batch import select
+from neuralode.core.problem import Counts, PerSample, Problem, Settings, States
+from neuralode.gradients.adjoint import estimates
+from neuralode.gradients.adjoint.error_control import ErrorControl, StepErrors
+from neuralode.gradients.adjoint.rules import Rule, continuous_rule, discrete_rule
+from neuralode.gradients.adjoint.scales import Scales, is_stable
+from neuralode.gradients.adjoint.step import (
+    Terms,
+    adjoint_stages,
+    adjoint_step,
+    pullbacks_along_curve,
+    pullbacks_of_stages,
+)
+from neuralode.gradients.adjoint.yardstick import Yardstick
+from neuralode.stepping.control import Adaptive, Control, Retrace, largest
+from neuralode.stepping.dense import Crossing, Step, point_cotangents, step_containing
+from neuralode.stepping.forward import TIGHTER_STEPS
+from neuralode.stepping.jumps import count_before, pick
+from neuralode.stepping.loop import Trial
+from neuralode.stepping.surfaces.resets import has_resets
+from neuralode.transforms.backward import Pullback, held_back, keep_accepted, pull_through_jump
+from neuralode.transforms.method import ParamsOrNone
+
+GROWTH = 2.0  # slow, so that an estimate that is small by chance cannot license a far longer step
+# Noise is measured each time that the count of rejections doubles. Those by less than this factor
+# are ordinary, and count for an eighth.
+GROSS_ERROR = 4.0
+# On stiff problems the estimate is of lower order than the error, and overstates it. So an implicit
+# step is held to `rtol ** (2 / 3) / 4`, and an entry that barely affects the loss only to about 1%.
+STIFF_POWER, STIFF_FACTOR, NEGLIGIBLE_RTOL = 2 / 3, 0.25, 3e-3
+
+
+class AdjointState(NamedTuple):
+    costate: States
+    gradient: ParamsOrNone
+    scales: Scales
+    crossings: Counts  # how many lie before the costate
+    spent: PerSample  # the sum of the error ratios of the steps so far
+    rejections: Float[Array, ""]
+
+    @classmethod
+    def start(cls, problem: Problem, params: ParamsOrNone) -> "AdjointState":
+        scales, zero = Scales.start(problem, params), jnp.zeros_like(problem.end)
+        return cls(*scales, scales, zero.astype(jnp.int32), zero, jnp.zeros((), zero.dtype))
+
+
+@dataclass(frozen=True)
+class AdjointStepper:
+    """Carries the costate back through one window, in the forward steps or in parts of them.
+
+    The loop counts time negative, so a step from `t` to `t_next` runs from `end` back to `start`.
+    """
+
+    problem: Problem
+    settings: Settings
+    error_control: ErrorControl
+    params: ParamsOrNone
+    ys_bar: Float[Array, "samples saves size"]
+    yardstick: Yardstick
+    window: Step
+
+    @property
+    def control(self) -> Control:
+        if self.problem.dt is not None:
+            return Retrace(self.problem.dt)
+        return Adaptive(self.settings.tableau.error_power, GROWTH)
+
+    @property
+    def max_steps(self) -> int:
+        tighter = TIGHTER_STEPS if self.settings.global_control else 1
+        return min(2 * tighter * self.settings.max_steps + self.problem.ts.shape[1], 2**31 - 1)
+
+    @property
+    def discrete(self) -> bool:
+        """Fixed steps promise their own derivative, and stiff states do not interpolate well."""
+        return self.problem.dt is not None or self.settings.tableau.implicit
+
+    def unfinished(self, t: PerSample, state: AdjointState) -> Array:
+        return -t > self.window.start[0]
+
+    def limit(self, t: PerSample, h: PerSample, state: AdjointState) -> PerSample:
+        start, ts = step_containing(self.window, -t).start, self.problem.ts
+        if self.discrete or ts.shape[1] <= 2:
+            return -start
+        # Passing a save costs accuracy, so stop at one that has no other within a step of it.
+        index = count_before(ts, -t, inclusive=False) - 1
+        lone = pick(ts, index) - pick(ts, jnp.maximum(index - 1, 0)) > h
+        return -jnp.where(lone, jnp.maximum(start, pick(ts, index)), start)
+
+    def attempt(self, t: PerSample, t_next: PerSample, state: AdjointState, active: Array) -> Trial:
+        tableau = self.settings.tableau
+        # Idle samples take a step of no length at their start, where the field is finite.
+        start, end = jnp.where(active, -t_next, 0), jnp.where(active, -t, 0)
+        problem, recorded = self._recorded(t, active)
+        rule = discrete_rule(tableau) if self.discrete else continuous_rule(tableau)
+        linearised = pullbacks_of_stages if self.discrete else pullbacks_along_curve
+        pullbacks = linearised(tableau, problem, self.params, recorded, start, end - start)
+
+        # The loss reaches the step through its end, and through the saves that lie inside it.
+        arriving, gradient, crossings = self._through_end(recorded, end, state, active)
+        points_bar = point_cotangents(self.ys_bar, problem.ts, start, end, rule.degree)
+        points_bar[-1] += arriving
+        costate, gradient, terms = adjoint_step(rule, pullbacks, end - start, points_bar, gradient)
+
+        found, error = None, largest(0 * costate)
+        if problem.dt is None:
+            found = self._differences(rule, pullbacks, terms, start, end, points_bar)
+            error = self._error_ratio(found, state, end, end - start)
+
+        def commit(accepted: Array) -> tuple[AdjointState, None]:
+            new = state._replace(
+                costate=select(accepted, costate, state.costate),
+                gradient=keep_accepted(problem, accepted, gradient, state.gradient),
+                crossings=select(accepted, crossings, state.crossings),
+                spent=state.spent + jnp.where(accepted, error, 0),
+            )
+            if found is None:
+                return new, None
+            stable = is_stable(
+                found, estimates.entering_size(points_bar), self.yardstick.state_size
+            )
+            new = new._replace(scales=state.scales.after(found, new.gradient, accepted, stable))
+            middle, worst = (start + end) / 2, jnp.max(error, where=active & stable, initial=0)
+            return self._noting_noise(
+                problem, new, worst, (middle, recorded(middle), end - start, costate)
+            ), None
+
+        # A whole forward step that passes speaks for the next whole one, whatever its length.
+        whole = (start == recorded.start) & (end == recorded.end) & (error <= 1)
+        held = held_back(problem, self.params, active & (error > 1))
+        return Trial(jnp.where(whole, 0, error), commit, len(tableau.a), held=held)
+
+    def _recorded(self, t: PerSample, active: Array) -> tuple[Problem, Step]:
+        """The forward step that leads up to `-t`, and the problem in the modes of that step."""
+        problem, step = self.problem, step_containing(self.window, -t)
+        start, end = select(active, (step.start, step.end), (0, 0))
+        points = tuple(select(active, point, problem.y0) for point in step.points)
+        if step.crossing is None or problem.system.switches is None:
+            return problem, Step(start, end, points, step.crossing)
+        sides = step.crossing.sides
+        before, after = select(active, (sides.modes_before, sides.modes_after), (jnp.nan, jnp.nan))
+        crossing = step.crossing._replace(
+            sides=sides._replace(modes_before=before, modes_after=after)
+        )
+        return problem.replace(modes=crossing.modes), Step(start, end, points, crossing)
+
+    def _through_end(
+        self, recorded: Step, end: PerSample, state: AdjointState, active: Array
+    ) -> tuple[States, ParamsOrNone, Counts]:
+        """The costate and the gradient just before any jump or crossing at `end`."""
+        problem, crossing, costate = (
+            self.problem,
+            recorded.crossing,
+            select(active, state.costate, 0),
+        )
+
+        def pulled(crossing: Crossing | None) -> tuple[States, ParamsOrNone]:
+            y = recorded.points[-1]
+            before, term = pull_through_jump(problem, self.params, end, y, crossing)(costate)
+            return before, jax.tree.map(jnp.add, state.gradient, term)
+
+        if crossing is None or not has_resets(problem.system):
+            return *pulled(None), state.crossings
+        # Counted, not timed: a replay may place a crossing a rounding error away.
+        due = active & (crossing.earlier < state.crossings)
+        sides = crossing.sides._replace(switch=jnp.where(due, crossing.sides.switch, -1))
+        met = crossing._replace(fired=crossing.fired & due[:, None], sides=sides)
+        before, gradient = jax.lax.cond(due.any(), lambda: pulled(met), lambda: pulled(None))
+        return before, gradient, crossing.earlier
+
+    def _differences(
+        self,
+        rule: Rule,
+        pullbacks: list[Pullback],
+        terms: Terms,
+        start: PerSample,
+        end: PerSample,
+        points_bar: list[States],
+    ) -> estimates.Differences:
+        tableau = self.settings.tableau
+        if not tableau.implicit:
+            return estimates.embedded(self.problem, tableau, terms, points_bar)
+        stages = functools.partial(adjoint_stages, rule, pullbacks, end - start)
+        return estimates.transposed(tableau, stages, pullbacks[0], start, end - start, points_bar)
+
+    def _error_ratio(
+        self, found: estimates.Differences, state: AdjointState, end: PerSample, h: PerSample
+    ) -> PerSample:
+        problem, yardstick, scales = self.problem, self.yardstick, state.scales
+        errors = scales.step_errors(problem, found, state.gradient, yardstick.state_size, end, h)
+        if not self.settings.tableau.implicit:
+            return self.error_control.error_ratio(errors)
+        rtol = jnp.maximum(problem.rtol, STIFF_FACTOR * problem.rtol**STIFF_POWER)
+        least = yardstick.least_sizes(
+            jax.tree.map(lambda x: x * NEGLIGIBLE_RTOL / rtol.min(), scales)
+        )
+        costate, gradient = jax.tree.map(
+            lambda least, own: own._replace(size=own.size + least), least, errors[1:3]
+        )
+        errors = StepErrors(problem.replace(rtol=rtol), costate, gradient, errors.state_size)
+        return self.error_control.error_ratio(errors)
+
+    def _noting_noise(
+        self, problem: Problem, state: AdjointState, worst: Array, where: tuple
+    ) -> AdjointState:
+        if not jax.tree.leaves(self.params):
+            return state
+        count = state.rejections + jnp.where(worst > GROSS_ERROR, 1, (worst > 1) / 8).astype(
+            worst.dtype
+        )
+        doubled = (count >= 1) & (jnp.frexp(count)[1] > jnp.frexp(state.rejections)[1])
+        scales = jax.lax.cond(
+            doubled,
+            lambda: state.scales.above_noise(problem, self.params, *where),
+            lambda: state.scales,
+        )
+        return state._replace(scales=scales, rejections=count)

@@ -1,0 +1,68 @@
+"""How large each entry of a gradient would have to be to matter, in any units.
+
+An entry has its natural size if doubling its input would change the loss by the loss's own size.
+"""
+
+from typing import NamedTuple, cast
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from neuralode.core.batch import along
+from neuralode.core.problem import PerSample, Problem, States
+from neuralode.gradients.adjoint.error_control import norm, ratio
+from neuralode.stepping.control import largest
+from neuralode.transforms.method import ParamsOrNone
+
+LEAST_SIZE = 0.03  # of its natural size: an entry near zero is measured against this
+
+Entries = tuple[States, ParamsOrNone]  # like the costate and the gradient
+
+
+class Yardstick(NamedTuple):
+    problem: Problem
+    state_size: States
+    loss_at_saves: PerSample  # the loss's size, from the state as saved
+    loss_at_peaks: PerSample  # and from its peaks, which is never less
+
+    @classmethod
+    def of(cls, problem: Problem, state_size: States, ys: Array, ys_bar: Array) -> "Yardstick":
+        at_saves = jnp.sum(jnp.abs(ys_bar * ys), axis=(1, 2), where=ys_bar != 0)
+        at_peaks = jnp.sum(jnp.abs(ys_bar).sum(axis=1) * state_size, axis=1)
+        return cls(problem, state_size, at_saves, at_peaks)
+
+    def least_sizes(self, seen: Entries, wary: bool = True) -> Entries:
+        """A save or an input may be small only by chance. To be `wary` is to allow for that, and so
+        to give no entry more than it has been `seen` to reach."""
+        batch, loss = self.problem.batch, self.loss_at_saves if wary else self.loss_at_peaks
+
+        def least(seen: Array, natural: Array) -> Array:
+            size = jnp.minimum(LEAST_SIZE * natural, seen) if wary else LEAST_SIZE * natural
+            return jnp.where((natural > 0) & jnp.isfinite(natural), size, seen)
+
+        return least(seen[0], loss[:, None] / self.state_size), tuple(
+            None
+            if own is None
+            else least(own, along(batch.to_copies(loss, levels, jnp.sum), own) / jnp.abs(param))
+            for own, param, levels in zip(seen[1], self.problem.params, batch.levels)
+        )
+
+    def worst(
+        self, amounts: Entries, result: Entries, seen: Entries, wary: bool = True
+    ) -> PerSample:
+        """The largest of the `amounts`, each as a part of its entry of the `result`."""
+        batch, least = self.problem.batch, self.least_sizes(seen, wary)
+
+        def part(amount: Array, value: Array, least: Array, axes: tuple[int, ...]) -> Array:
+            size = jnp.maximum(jnp.abs(value), least)
+            if self.problem.system.many_kinks:
+                return ratio(norm(amount, axes), norm(size, axes))
+            return ratio(amount, size)
+
+        worst = largest(part(amounts[0], result[0], least[0], (1,)))
+        for i, own in enumerate(zip(amounts[1], result[1], least[1])):
+            if own[0] is not None:
+                amount, value, size = cast(tuple[Array, ...], own)
+                parts = part(amount, value, size, batch.own_axes(amount, i))
+                worst = jnp.maximum(worst, batch.worst(parts, amount, i).astype(worst.dtype))
+        return worst

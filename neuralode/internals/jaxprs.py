@@ -1,0 +1,112 @@
+"""Reading, building and running jaxprs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, subjaxprs
+from jax.interpreters import partial_eval
+from jaxtyping import Array
+
+# (position, equation, its inputs) -> its outputs, or None to run it as it stands
+Rule = Callable[[int, JaxprEqn, list[Array]], Sequence[Array] | None]
+
+CALLS = ("jit", "closed_call", "remat2")
+MOST_UNROLLED = 20_000  # equations that one scan may grow to
+
+
+def with_io(source: Jaxpr, inputs: list, equations: list, outputs: list) -> Jaxpr:
+    debug_info = source.debug_info.with_unknown_names()
+    return Jaxpr([], inputs, outputs, equations, source.effects, debug_info)
+
+
+def all_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    yield from jaxpr.eqns
+    for inner in subjaxprs(jaxpr):
+        yield from all_equations(inner)
+
+
+def used_inputs(jaxpr: Jaxpr) -> list[bool]:
+    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1]
+
+
+def run_equation(source: Jaxpr, equation: JaxprEqn, inputs: Sequence[Array]) -> list[Array]:
+    given = {x: value for x, value in zip(equation.invars, inputs) if not isinstance(x, Literal)}
+    alone = with_io(source, list(given), [equation], equation.outvars)
+    return jax.core.eval_jaxpr(alone, (), *given.values())
+
+
+def run(program: Any, arguments: Sequence[Array], rule: Rule) -> list[Array]:
+    """Evaluate a jaxpr, closed or not, and let `rule` replace any of its equations."""
+    jaxpr = getattr(program, "jaxpr", program)
+    values = dict(
+        zip([*jaxpr.constvars, *jaxpr.invars], [*getattr(program, "consts", ()), *arguments])
+    )
+
+    def read(atom: Any) -> Array:
+        return atom.val if isinstance(atom, Literal) else values[atom]
+
+    for position, equation in enumerate(jaxpr.eqns):
+        inputs = list(map(read, equation.invars))
+        outputs = rule(position, equation, inputs)
+        if outputs is None:
+            outputs = run_equation(jaxpr, equation, inputs)
+        values.update(zip(equation.outvars, outputs))
+    return list(map(read, jaxpr.outvars))
+
+
+def flattened(source: ClosedJaxpr, wanted: Callable[[JaxprEqn], bool]) -> ClosedJaxpr:
+    """The same function, with the `wanted` equations brought out of calls, conds and scans.
+
+    A function with a custom derivative stays whole, unless it is ReLU: its author has spoken.
+    """
+
+    def inline(position: int, equation: JaxprEqn, inputs: list[Array]) -> Sequence[Array] | None:
+        name, params = equation.primitive.name, equation.params
+        if name == "custom_jvp_call" and params["call_jaxpr"].jaxpr.debug_info.func_name == "relu":
+            return [jnp.where(inputs[0] <= 0, 0, inputs[0])]
+        if name == "clamp":
+            return [jnp.clip(inputs[1], inputs[0], inputs[2])]
+        if wanted(equation):
+            return None
+        if name in CALLS:
+            return run(params.get("jaxpr") or params["call_jaxpr"], inputs, inline)
+        inner = params.get("branches") or ([params["jaxpr"]] if name == "scan" else [])
+        if not any(wanted(x) for body in inner for x in all_equations(body.jaxpr)):
+            return None
+        if name == "cond":
+            return _all_branches(inner, inputs[0], inputs[1:], inline)
+        return _unrolled(params, inputs, inline) if name == "scan" else None
+
+    return jax.make_jaxpr(lambda *arguments: run(source, arguments, inline))(*source.in_avals)
+
+
+def _all_branches(branches: list, index: Array, inputs: list[Array], rule: Rule) -> list[Array]:
+    def branch(i: int) -> list[Array]:
+        # A branch that is not taken may have no finite derivative.
+        shielded = [
+            jnp.where(index == i, x, jax.lax.stop_gradient(x))
+            if jnp.issubdtype(jnp.result_type(x), jnp.inexact)
+            else x
+            for x in inputs
+        ]
+        return run(branches[i], shielded, rule)
+
+    return [jax.lax.select_n(index, *cases) for cases in zip(*map(branch, range(len(branches))))]
+
+
+def _unrolled(params: dict[str, Any], inputs: list[Array], rule: Rule) -> list[Array] | None:
+    body, length = params["jaxpr"], params["length"]
+    if not 0 < length * len(body.jaxpr.eqns) <= MOST_UNROLLED:
+        return None
+    # The inputs are constants, carried values and scanned ones. Only the last lose an axis.
+    scanned = sum(jnp.ndim(x) > y.aval.ndim for x, y in zip(inputs, body.jaxpr.invars))
+    carried = params["num_carry"] if "num_carry" in params else len(params["ft_in"][1])
+    fixed = len(inputs) - scanned - carried
+    carry, rows = inputs[fixed : fixed + carried], {}
+    for i in reversed(range(length)) if params["reverse"] else range(length):
+        sliced = [x[i] for x in inputs[fixed + carried :]]
+        outputs = run(body, [*inputs[:fixed], *carry, *sliced], rule)
+        carry, rows[i] = outputs[:carried], outputs[carried:]
+    return [*carry, *map(jnp.stack, zip(*(rows[i] for i in range(length))))]

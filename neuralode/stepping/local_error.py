@@ -1,0 +1,104 @@
+"""The error of one forward step, and how much that step magnifies the errors before it."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from neuralode.core.batch import select
+from neuralode.core.problem import Counts, PerSample, Problem, States
+from neuralode.core.tableau import Tableau
+from neuralode.stepping.control import guard_weight, largest
+from neuralode.stepping.implicit import newton_noise
+from neuralode.stepping.jumps import smooth_stretch
+from neuralode.stepping.sums import combine
+from neuralode.stepping.tolerance import NUDGE, allowance, nudged, tolerance
+
+
+class Stages(NamedTuple):
+    """A step from `(t, y)` to `(t + h, y_new)`."""
+
+    t: PerSample
+    h: PerSample
+    y: States
+    y_new: States
+    slopes: list[States]
+
+
+class LocalError(NamedTuple):
+    ratio: PerSample  # the estimate over the tolerance, in the worst component so that none hides
+    evaluations: Counts | int = 0  # of the field, beyond the stages
+    noise: States | float = 0.0  # in the slopes that are nothing else
+
+
+def local_error(
+    problem: Problem,
+    tableau: Tableau,
+    step: Stages,
+    peak: States,
+    known_noise: States | None,
+    active: Array,
+    inverse: Array | None = None,
+) -> LocalError:
+    if tableau.error is None or problem.dt is not None:
+        return LocalError(largest(0 * step.y_new))
+    problem, step, peak = jax.lax.stop_gradient((problem, step, peak))
+    t, h, y, y_new, slopes = step
+    estimate = jnp.abs(combine(tableau.error, slopes))
+    # Forcing is what can oscillate between the stages without the state showing it.
+    if problem.system.uses_time and tableau.guard is not None:
+        guard = guard_weight(problem, tableau) * combine(tableau.guard, slopes)
+        estimate = jnp.maximum(estimate, jnp.abs(guard))
+    estimate = jnp.where(jnp.isfinite(y_new), h[:, None] * estimate, jnp.inf)
+
+    size = jnp.maximum(jnp.abs(y), jnp.abs(y_new))
+    motion = h[:, None] * jnp.maximum(jnp.abs(slopes[0]), jnp.abs(slopes[-1]))
+    allowed = tolerance(problem, tableau, size, motion, peak)
+    if not problem.scale_free:
+        return LocalError(largest(estimate / allowed))
+    allowed += allowance(problem, tableau, t, h, y, slopes, peak)
+
+    if known_noise is not None:
+        allowed += h[:, None] * known_noise
+
+    def above(noise: States) -> tuple[PerSample, States]:
+        """A slope that cancels to zero is rounding noise, which meets no relative tolerance."""
+        nothing_else = (10 * noise > motion) & (noise > problem.rtol * size)
+        return largest(estimate / (allowed + noise)), jnp.where(nothing_else, noise / h[:, None], 0)
+
+    if inverse is not None:
+        ratio, noise = above(newton_noise(problem, inverse, size))
+        return LocalError(ratio, 0, noise)
+
+    plain = largest(estimate / allowed), jnp.zeros_like(y)
+    failing = active & (plain[0] > 1)
+
+    def probed() -> tuple[PerSample, States]:
+        time = t + jnp.minimum(2 * problem.eps * (jnp.abs(problem.origin) + t), h / 100)
+        time = jnp.clip(time, *smooth_stretch(problem, t, after=True))
+        # One sample of the noise can be zero, so each retry takes another.
+        nudge = 2 * NUDGE * problem.eps * jnp.frexp(h)[0][:, None]
+        noise = jnp.nan_to_num(jnp.abs(problem.slope(time, nudged(y, nudge)) - slopes[0]), posinf=0)
+        return select(failing, above(h[:, None] * noise), plain)
+
+    ratio, noise = jax.lax.cond(failing.any(), probed, lambda: plain)
+    return LocalError(ratio, failing.astype(jnp.int32), noise)
+
+
+def stretching(tableau: Tableau, step: Stages, peak: States) -> PerSample:
+    """The logarithm of the factor by which the step stretches an error, roughly and for free.
+
+    Two stages at one time differ by about an error, so their slopes show how fast it grows. This is
+    the stiffness test of Hairer and Wanner (Solving ODEs II, section IV.2), with its sign kept.
+    """
+    last = np.flatnonzero(tableau.c == 1)
+    if len(last) < 2:
+        return jnp.full_like(step.h, jnp.inf)
+    size = jnp.maximum(peak, jnp.abs(step.y_new))
+    weight = jnp.where(size > 0, step.h[:, None] / size, 0)
+    apart = weight * combine(tableau.a[last[-1]] - tableau.a[last[-2]], step.slopes)
+    parting = weight * (step.slopes[last[-1]] - step.slopes[last[-2]])
+    noise = (NUDGE * float(jnp.finfo(size.dtype).eps)) ** 2
+    return jnp.sum(apart * parting, axis=1) / (jnp.sum(apart**2, axis=1) + noise)

@@ -1,0 +1,1 @@
+"""Events and switches: finding where a step crosses one, and what that does to derivatives."""

@@ -1,0 +1,85 @@
+"""Default settings on flows that magnify errors.
+
+References are closed forms, or SciPy at 1e-12. Tests run in float32 unless they ask for `x64`.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from bound import assert_right, end, value_and_log_gradient
+from scipy.integrate import solve_ivp
+
+from neuralode import SolveError, solve, unwrap_failures
+
+
+def pendulum(g, span=20, **options):
+    return end(lambda t, y: jnp.array([y[1], -g * jnp.sin(y[0])]), [2, 0], span, **options)[0]
+
+
+def predator_and_prey(a):
+    return end(lambda t, y: jnp.array([y[0] * (a - y[1]), y[1] * (y[0] - 3)]), [1, 1], 300)[0]
+
+
+def lorenz_field(t, y, rho):
+    return jnp.array([10 * (y[1] - y[0]), y[0] * (rho - y[2]) - y[1], y[0] * y[1] - 8 / 3 * y[2]])
+
+
+def lorenz(rho):
+    return end(lorenz_field, [-8, 7, 27], 12, args=rho)[0]
+
+
+def relaxation(mu):
+    def field(t, y):
+        return jnp.array([y[1], mu * (1 - y[0] ** 2) * y[1] - y[0]])
+
+    return end(field, [2, 0], 2000, solver="kvaerno5")[0]
+
+
+MAGNIFYING = [
+    (pendulum, 9.81, [-1.99984, 0.53236]),
+    (predator_and_prey, 1.5, [4.68086, 857.8]),
+    (lorenz, 28.0, [11.342, -3.549e6]),
+    (relaxation, 1000.0, [1.70617, 1.7848]),
+]
+
+
+@pytest.mark.parametrize(("loss", "at", "right"), MAGNIFYING)
+def test_flow_that_magnifies_errors(loss, at, right, x64):
+    assert_right(value_and_log_gradient(loss, at), right)
+
+
+@pytest.mark.parametrize(("loss", "at", "right"), MAGNIFYING)
+def test_in_float32_it_is_right_or_loud(loss, at, right):
+    try:
+        with unwrap_failures():
+            assert_right(value_and_log_gradient(loss, at), right)
+    except SolveError as error:
+        assert "float64" in str(error)
+
+
+def test_chaos_returns_and_says_how_far_it_is_accurate(x64):
+    ts, y0 = np.linspace(0, 60, 121), np.array([-8.0, 7, 27])
+    with jax.enable_x64(False):
+        solution = solve(lorenz_field, y0, ts, args=28.0)
+        with pytest.raises(SolveError, match=r"accuracy was lost.*float64"), unwrap_failures():
+            float(jax.grad(lambda rho: solve(lorenz_field, y0, ts, args=rho).ys[-1, 0])(28.0))
+    assert solution.ok and 3 < solution.t_accurate < 20
+    kept = ts[ts <= solution.t_accurate]
+    right = solve_ivp(
+        jax.jit(lorenz_field), kept[[0, -1]], y0, "DOP853", kept, args=(28,), rtol=1e-12, atol=1e-12
+    )
+    np.testing.assert_allclose(solution.ys[: len(kept)], right.y.T, rtol=0.1, atol=0.3)
+
+
+def test_costate_that_oscillates_while_the_state_rests():
+    def x(x0):
+        return end(lambda t, y: jnp.array([y[1], -y[0]]), jnp.array([x0, 0]), 500)[0]
+
+    assert_right(jax.grad(x)(0.0), np.cos(500))
+
+
+def test_local_control_is_one_pass():
+    field = lambda t, y: jnp.array([y[1], -jnp.sin(y[0])])  # noqa: E731
+    stats = solve(field, jnp.array([2.0, 0]), [0, 60], atol=1e-6, error_control="local").stats
+    assert stats.evaluations == 1 + 6 * (stats.steps + stats.rejected)
