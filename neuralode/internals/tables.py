@@ -51,7 +51,8 @@ def tabulate(found: Comparisons, stretches: int) -> tuple[ClosedJaxpr, ClosedJax
 def _stepwise(found: Comparisons, stretches: int) -> tuple[set[int], list[int]]:
     """The equations that are constant between jumps, and those of them that read an input."""
     equations: list[Any] = found.program.jaxpr.eqns
-    varying, stepwise = set(found.program.jaxpr.invars[-2:]), set()
+    varying = set(found.program.jaxpr.invars[-2:])
+    stepwise: set[Any] = set()
     positions, gathers = set(), []
     for position, equation in enumerate(equations):
         inputs = {x for x in equation.invars if not isinstance(x, Literal)}
