@@ -13,7 +13,7 @@ from neuralode.auditing.calling import CONTRACT, MONITOR, Loss, LossError, call
 from neuralode.auditing.compiling import compile_program
 from neuralode.auditing.leaves import as_parameters, widened
 from neuralode.core.failures import failure_reason
-from neuralode.stepping.tableau import find_tableau
+from neuralode.core.tableau import find_tableau
 
 RTOL = 1e-9
 ATOL = 1e-12
