@@ -6,12 +6,10 @@ from dataclasses import dataclass
 from jax.extend.mlir import ir
 
 from neuralode.native.assembly import Function, Module
-from neuralode.native.graph import Graph
 from neuralode.native.parsing import parse
-from neuralode.native.program import ALIGNMENT, Buffer, Writer, aligned
-from neuralode.native.schedule import plan, prune
-from neuralode.native.translation import Translator
-from neuralode.native.views import Array, Shape, stored
+from neuralode.native.program import Writer
+from neuralode.native.translation import to_routine
+from neuralode.native.views import Shape
 
 Varies = tuple[bool, ...]  # for each axis of a grid of tiles, whether an argument has that axis
 
@@ -56,28 +54,13 @@ class Code:
 
 def translate(source: ir.Module) -> Code:
     """Raises `Unsupported` for what it cannot."""
-    main, graph = parse(source), Graph()
-    inputs = [stored(Array(x.dtype, math.prod(x.shape)), x.shape) for x in main.types]
-    top = graph.path[0]
-    top.results = Translator(graph).run(main, inputs)
-    prune(top)
-    steps, module = plan(top), Module()
-
-    writer = Writer(module, [x.array for x in inputs])
-    slots = writer.function.reserve()
-    for array in (x for x in writer.arguments if x in steps.free):
-        writer.take_from_memory(array)
-    outputs = [Buffer(f"%out{i}") for i in range(len(top.results))]
-    writer.scope(steps, outputs, writer.arguments)
-    writer.function.lines[slots] = (
-        f"%slots = getelementptr i8, ptr %scratch, i64 {writer.scratch_bytes}"
-    )
-    names = [*(f"%in{i}" for i in range(len(inputs))), *(x.base for x in outputs), "%scratch"]
-    module.define([f"ptr {name}" for name in names], writer.function, "@tile")
+    main, module = to_routine(parse(source), lambda shape: range(len(shape))), Module()
+    writer = Writer(module, main.arguments, {})
+    _, scratch_bytes = writer.routine(main, "@tile")
     return Code(
         module.text(),
-        [x.array.nbytes for x in inputs],
-        [x.size * x.dtype.itemsize for x in top.results],
-        writer.scratch_bytes + aligned(writer.slot_bytes) + ALIGNMENT,
+        [x.nbytes for x in main.arguments],
+        [x.size * x.dtype.itemsize for x in main.scope.results],
+        scratch_bytes,
         [i for i, buffer in enumerate(writer.arguments.values()) if buffer in writer.reused],
     )

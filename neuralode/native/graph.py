@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from neuralode.native.machine import MOST_IN_REGISTERS
 from neuralode.native.views import Array, Shape, View, layout, stored
 
 BOOL, INDEX = np.dtype(bool), np.dtype("int32")
@@ -46,7 +47,7 @@ class Scope:
 
 @dataclass(eq=False, slots=True)
 class Op:
-    """`kind` is "reduce", "dot", "update", "while", "case", or else acts entry by entry."""
+    """`kind` is "reduce", "dot", "update", "while", "case", "call", or acts entry by entry."""
 
     kind: str
     shape: Shape  # what it iterates over
@@ -54,6 +55,14 @@ class Op:
     results: tuple[Array, ...]
     detail: Any = None
     scopes: tuple[Scope, ...] = ()
+
+
+@dataclass(eq=False)
+class Routine:
+    """A function of arrays that is compiled by itself."""
+
+    arguments: list[Array]
+    scope: Scope
 
 
 class Graph:
@@ -89,8 +98,15 @@ class Graph:
         axes = layout(shape, (axis for axis, column in enumerate(strides) if any(column)))
         operands = tuple([x.along(axes) for x in operands])
         inner = operands[0].shape
+        if inner and math.prod(inner) <= MOST_IN_REGISTERS and kind != "gather":
+            operands = tuple(map(self._in_registers, operands))
         array = self._folded(kind, operands, dtype) or self.add(kind, inner, operands, inner, dtype)
         return stored(array, shape, axes)
+
+    def _in_registers(self, x: View) -> View:
+        """Scattered entries of a large array are collected once, however often they are used."""
+        scattered = x.array.size > MOST_IN_REGISTERS and x.strides[-1] not in (0, 1)
+        return self.copy(x, range(len(x.shape))) if scattered and x.array.constant is None else x
 
     def _folded(self, kind: str, operands: tuple[View, ...], dtype: np.dtype) -> Array | None:
         if any(x.array.constant is None for x in operands) or operands[0].size > MOST_FOLDED:
@@ -184,6 +200,13 @@ class Graph:
         arrays = tuple(Array(x.dtype, x.size, len(self.path) - 1) for x in examples)
         self.path[-1].ops.append(Op("case", (), (index,), arrays, None, scopes))
         return [stored(a, x.shape, layout(x.shape)) for a, x in zip(arrays, examples)]
+
+    def call(self, routine: Routine, operands: Sequence[View], shapes: list[Shape]) -> list[View]:
+        """Arguments and results are stored in the order that `layout` gives."""
+        whole = tuple(self.copy(x, layout(x.shape)).along(layout(x.shape)) for x in operands)
+        types = tuple((x.dtype, x.size) for x in routine.scope.results)
+        op = self._add("call", (), whole, types, routine)
+        return [stored(array, shape, layout(shape)) for array, shape in zip(op.results, shapes)]
 
     def _scope(self, build: Callable[[], list[View]]) -> Scope:
         with self._inside(Scope()) as scope:

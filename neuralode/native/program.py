@@ -12,11 +12,11 @@ from dataclasses import dataclass
 
 from neuralode.native import kernels, memory
 from neuralode.native.assembly import BYTE, Function, Module, Vector
-from neuralode.native.graph import Op, scalar
+from neuralode.native.graph import Op, Routine, scalar
 from neuralode.native.indexing import UNSET
 from neuralode.native.kernels import Block
 from neuralode.native.machine import MOST_IN_REGISTERS
-from neuralode.native.schedule import Plan, Step, in_step
+from neuralode.native.schedule import Plan, Step, in_step, plan, prune
 from neuralode.native.views import Array, View, stored
 
 ALIGNMENT = 64
@@ -40,9 +40,12 @@ class Buffer:
 
 
 class Writer:
-    """Writes the body of a function that has the pointers `%scratch` and `%slots`."""
+    """Writes one function. `written` has the name and scratch bytes of those that it may call."""
 
-    def __init__(self, module: Module, arguments: Sequence[Array]) -> None:
+    def __init__(
+        self, module: Module, arguments: Sequence[Array], written: dict[Routine, tuple[str, int]]
+    ) -> None:
+        self.written = written
         self.function = Function(module)
         self.registers: dict[Array, Vector] = {}
         self.arguments = {x: Buffer(f"%in{i}", holder=x) for i, x in enumerate(arguments)}
@@ -51,6 +54,24 @@ class Writer:
         self.scratch_bytes = self.slot_bytes = 0
         self._in_use: list[Buffer] = []
         self._spill_lines: dict[Array, int] = {}
+
+    def routine(self, routine: Routine, name: str = "") -> tuple[str, int]:
+        """It takes pointers to its arguments, its results and its scratch. Only the main routine,
+        which has a name, may overwrite arguments."""
+        prune(routine.scope)
+        steps, slots = plan(routine.scope), self.function.reserve()
+        for array in (x for x in self.arguments if x in steps.free):
+            self.take_from_memory(array)
+        outputs = [Buffer(f"%out{i}") for i in range(len(steps.results))]
+        self.scope(steps, outputs, self.arguments if name else ())
+        self.function.lines[slots] = (
+            f"%slots = getelementptr i8, ptr %scratch, i64 {self.scratch_bytes}"
+        )
+        pointers = [
+            f"ptr {x.base}" for x in (*self.arguments.values(), *outputs, Buffer("%scratch"))
+        ]
+        name = self.function.module.define(pointers, self.function, name)
+        return name, self.scratch_bytes + aligned(self.slot_bytes) + ALIGNMENT
 
     def hold(self, array: Array, value: Vector) -> None:
         self.registers[array] = value
@@ -88,7 +109,10 @@ class Writer:
 
     def _global(self, array: Array) -> Buffer:
         assert array.constant is not None
-        name, data = f"@{self.function.name()}", array.constant.tobytes().hex("\\")
+        name, data = (
+            f"@data{len(self.function.module.declarations)}",
+            array.constant.tobytes().hex("\\"),
+        )
         text = f'{name} = private constant [{array.nbytes} x i8] c"\\{data}", align {ALIGNMENT}'
         self.function.module.declarations[text] = None
         return Buffer(name)
@@ -133,9 +157,7 @@ class Writer:
             return pointers.setdefault(array, f"%p{len(pointers)}")
 
         write(functools.partial(Block, inner, address, {}))
-        name = inner.module.define([f"ptr {x}" for x in pointers.values()], inner)
-        arguments = ", ".join(f"ptr {self.address(x)}" for x in pointers)
-        self.function.lines.append(f"call void {name}({arguments})")
+        self._invoke(inner.module.define([f"ptr {x}" for x in pointers.values()], inner), pointers)
 
     def copy(self, x: View, array: Array) -> None:
         if x.size and x.array is not UNSET[x.dtype]:
@@ -144,35 +166,35 @@ class Writer:
             self.kernel(x.size, lambda start: kernels.fused(start, ops, Block.write, [array]))
 
     def scope(
-        self, plan: Plan, targets: Sequence[Buffer | None], owned: Iterable[Array] = ()
+        self, code: Plan, targets: Sequence[Buffer | None], owned: Iterable[Array] = ()
     ) -> list[Vector]:
         """Leave each result in its target, and return those that have none. The scope may
         overwrite the `owned` arrays."""
-        moves = [(x, target) for x, target in zip(plan.results, targets) if target is not None]
+        moves = [(x, target) for x, target in zip(code.results, targets) if target is not None]
         wanted = {x.array: target for x, target in moves if x.is_whole}
-        for op in (op for step in reversed(plan.steps) for op in step.ops):
+        for op in (op for step in reversed(code.steps) for op in step.ops):
             if op.kind in ("update", "while"):
                 pairs = zip(op.operands, op.results)
                 wanted |= {x.array: wanted[y] for x, y in pairs if y in wanted and x.is_whole}
-        last = {x: i for i, step in enumerate(plan.steps) for x in step.reads}
-        last |= {x.array: len(plan.steps) for x in plan.results}
+        last = {x: i for i, step in enumerate(code.steps) for x in step.reads}
+        last |= {x.array: len(code.steps) for x in code.results}
         mine = {x for x in owned if not is_small(x)}
         for _, target in moves:
             target.claims += 1
         self.release(x for x in mine if x not in last)
 
-        for i, step in enumerate(plan.steps):
+        for i, step in enumerate(code.steps):
             results = [x for op in step.ops for x in op.results]
             spent = [x for x in step.reads if x in mine and last[x] == i]
             first = step.ops[0]
-            if first.kind in ("update", "while", "case"):
+            if first.kind in ("update", "while", "case", "call"):
                 getattr(self, f"_{first.kind}")(step, spent, wanted)
             else:
                 self._compute(step, spent, wanted, [x for x in results if x in last])
             mine.update(x for x in results if not is_small(x))
             self.release(spent + [x for x in results if x not in last])
 
-        values = [self.read(x) for x, target in zip(plan.results, targets) if target is None]
+        values = [self.read(x) for x, target in zip(code.results, targets) if target is None]
         self._move(moves)
         self.release(mine)
         for _, target in moves:
@@ -247,6 +269,24 @@ class Writer:
         self._inherit(target, result, step, spent, wanted)
         self.kernel(values.size, lambda start: kernels.update(start, op))
         self.take_from_memory(result)
+
+    def _call(self, step: Step, spent: list[Array], wanted: dict) -> None:
+        op = step.ops[0]
+        if op.detail not in self.written:
+            inner = Writer(self.function.module, op.detail.arguments, self.written)
+            self.written[op.detail] = inner.routine(op.detail)
+        name, scratch_bytes = self.written[op.detail]
+        scratch = Array(BYTE, scratch_bytes)
+        for array in (scratch, *(x for x in op.results if not is_small(x))):
+            self.allocate(array, wanted.get(array))
+        self._invoke(name, [*(x.array for x in op.operands), *op.results, scratch])
+        self.release([scratch])
+        for array in op.results:
+            self.take_from_memory(array)
+
+    def _invoke(self, name: str, arrays: Iterable[Array]) -> None:
+        arguments = ", ".join(f"ptr {self.address(x)}" for x in arrays)
+        self.function.lines.append(f"call void {name}({arguments})")
 
     def _while(self, step: Step, spent: list[Array], wanted: dict) -> None:
         op, function, (test, body) = step.ops[0], self.function, step.scopes

@@ -7,7 +7,7 @@ from neuralode.native.graph import Op, Scope
 from neuralode.native.machine import MOST_IN_REGISTERS
 from neuralode.native.views import Array, Shape, View
 
-ALONE = ("dot", "update", "while", "case")
+ALONE = ("dot", "update", "while", "case", "call")
 MOST_FUSED = 200
 
 

@@ -1,5 +1,8 @@
-"""StableHLO's operations in terms of the graph's. Calls are inlined, so that what does not change
-between calls is done once; equal kernels are merged again when the code is written."""
+"""StableHLO's operations in terms of the graph's.
+
+Most calls are inlined, so that what does not change between calls is done once. Their loops are
+still compiled only once, because equal kernels are merged when the code is written.
+"""
 
 import functools
 import math
@@ -9,13 +12,37 @@ import numpy as np
 
 from neuralode.native import indexing, linear_algebra, products
 from neuralode.native.arithmetic import OPERATIONS
-from neuralode.native.graph import BOOL, INDEX, Combine, Graph, Unsupported, scalar
+from neuralode.native.graph import BOOL, INDEX, Combine, Graph, Routine, Unsupported, scalar
 from neuralode.native.machine import MOST_IN_REGISTERS
 from neuralode.native.parsing import Instruction, Region
-from neuralode.native.views import View
+from neuralode.native.views import Array, Shape, View, layout, stored
 
+MOST_INLINED = 500  # operations on small arrays, which are code in the caller itself
 MOST_SORTED = 512  # sorting compares all pairs
+VIEWS = ("constant", "broadcast_in_dim", "reshape", "slice", "transpose")
 UNCHANGED = ("optimization_barrier", "sharding_constraint", "Sharding")
+
+
+def to_routine(region: Region, order: Callable[[Shape], Sequence[int]]) -> Routine:
+    """Its arguments and results have their axes in `order(shape)`."""
+    graph, arrays = Graph(), [Array(x.dtype, math.prod(x.shape)) for x in region.types]
+    arguments = [stored(a, x.shape, order(x.shape)) for a, x in zip(arrays, region.types)]
+    results = Translator(graph).run(region, arguments)
+    graph.path[0].results = [x.along(order(x.shape)) for x in results]
+    return Routine(arrays, graph.path[0])
+
+
+def _is_long(call: Instruction) -> bool:
+    """Whether to compile a function by itself. Not one that could update an argument in place."""
+    region = call.regions[0]
+    if not region.types or any(0 in x.shape for x in (*region.types, *call.types)):
+        return False
+    if any(op.name in ("while", "case", "dynamic_update_slice") for op in region.instructions):
+        return False
+    sizes = (
+        math.prod(x.shape) for op in region.instructions if op.name not in VIEWS for x in op.types
+    )
+    return sum(size <= MOST_IN_REGISTERS for size in sizes) > MOST_INLINED
 
 
 class Translator:
@@ -25,6 +52,7 @@ class Translator:
         self.graph = graph
         self.values: dict[int, View] = {}
         self.transposed: dict[View, Callable[[Sequence[int]], View]] = {}
+        self.routines: dict[int, Routine | None] = {}
         self.in_zeros: dict[View, indexing.Padding] = {}
 
     def run(self, region: Region, arguments: Sequence[View]) -> list[View]:
@@ -58,7 +86,12 @@ class Translator:
         return functools.partial(self.run, op.regions[0])
 
     def _call(self, op: Instruction, *operands: View) -> list[View]:
-        return self.run(op.regions[0], operands)
+        region = op.regions[0]
+        if id(region) not in self.routines:
+            self.routines[id(region)] = to_routine(region, layout) if _is_long(op) else None
+        if (routine := self.routines[id(region)]) is None:
+            return self.run(region, operands)
+        return self.graph.call(routine, operands, [x.shape for x in op.types])
 
     _composite = _call
 

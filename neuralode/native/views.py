@@ -55,8 +55,10 @@ class View(NamedTuple):
 
     def along(self, axes: Sequence[int]) -> "View":
         """Just `axes`, in that order. The other axes stay at index zero."""
-        shape, strides = (tuple([x[axis] for axis in axes]) for x in (self.shape, self.strides))
-        return View(self.array, shape, strides, self.offset)
+        array, shape, strides, offset = self
+        return View(
+            array, tuple([shape[i] for i in axes]), tuple([strides[i] for i in axes]), offset
+        )
 
     def spread(self, shape: Shape, axes: Iterable[int] = ()) -> "View":
         """Broadcast to `shape`, with this view's axes at the places `axes`. Windows overlap where

@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 
 from neuralode.native import Unsupported, compile_function
+from neuralode.native.compiler import translate
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -255,6 +256,27 @@ def test_loops_and_branches_keep_what_is_still_needed(draw):
     shapes = [draw.shape(2), (13, 37), (37, 2)]
     counts = draw.rng.permutation([0, 5, 5])
     agree(*((tangled, *draw.array((2, *x), "int32"), n) for x, n in zip(shapes, counts)))
+
+
+def test_a_long_function_is_compiled_once(draw):
+    @jax.jit
+    def long(x, table):
+        for i in range(260):
+            x = x[::-1] * 3 + table[i % 37, 1]
+        return x, table + x[0]
+
+    def calls(count):
+        def function(x, table):
+            for _ in range(count):
+                x, table = long(x, table)
+            return x, table
+
+        return function
+
+    arguments = draw.array((5,), "int32"), draw.array((37, 2), "int32")
+    agree((calls(3), *arguments))
+    once, often = (translate(jax.jit(calls(n)).lower(*arguments).compiler_ir()) for n in (1, 10))
+    assert len(often.text) < 1.5 * len(once.text)
 
 
 def test_random_numbers_have_the_same_bits():
