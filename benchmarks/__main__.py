@@ -41,7 +41,7 @@ def main() -> None:
     add("--only", nargs="+", choices=names, default=names, help="which benchmarks (default: all)")
     add("--workloads", nargs="+", choices=WORKLOADS, help="default: all")
     add("--precisions", nargs="+", choices=["float32", "float64"], help="default: both")
-    add("--no-adjoints", action="store_true", help="leave out adjoint-ODE peers, which are slow")
+    add("--no-adjoints", action="store_true", help="leave out adjoint-ODE peers on networks")
     add("--all-peers", action="store_true", help="also time those that were far behind before")
     add("--quick", action="store_true", help="a few minutes: one workload, and a case of each")
     add("--out", type=Path, default=Path("benchmarks/results"))

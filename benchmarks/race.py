@@ -8,6 +8,7 @@ error is measured again, and all times that are compared come from one run.
 import hashlib
 import importlib.metadata
 import json
+import timeit
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -68,8 +69,7 @@ class Referee:
             rows[name]["seconds"] = took
         for name, row in rows.items():
             if not row["family"].startswith("our") and (name in programs or name not in notes):
-                kept = ("rtol", "error", "steps", "memory_bytes", "seconds")
-                notes[name] = {key: row[key] for key in kept if name in programs}
+                notes[name] = _note(row, programs[name]) if name in programs else {}
         path.write_text(json.dumps(notes, indent=1))
         jax.clear_caches()
         return list(rows.values())
@@ -79,6 +79,15 @@ class Referee:
         digest = hashlib.sha256(versions.encode() + measure.flat(inputs).tobytes()).hexdigest()
         self.folder.mkdir(parents=True, exist_ok=True)
         return self.folder / f"{title} {digest[:10]}".replace(" ", "_")
+
+
+def _note(row: dict[str, Any], program: Compiled) -> dict[str, Any]:
+    """With its quickest call, which a busy machine disturbs least."""
+    repeats = min(int(0.1 / row["seconds"]), 30)
+    quickest = min([row["seconds"], *timeit.repeat(program.call, number=1, repeat=repeats)])
+    return {key: row[key] for key in ("rtol", "error", "steps", "memory_bytes")} | {
+        "seconds": quickest
+    }
 
 
 def _in_front(name: str, times: dict[str, float]) -> bool:

@@ -114,7 +114,8 @@ def gradient_rows(
         contenders += SPLIT
     # Under vmap their adjoints hold a gradient for each sample and stage, and take many seconds.
     too_large = per_sample and work.samples * len(measure.flat(work.params)) > 1e6
-    if too_large or work.data or not adjoints:  # nor can they close over a sample's data
+    may_win = len(measure.flat(work.params)) < 200
+    if too_large or work.data or not (adjoints or may_win):  # nor can they close over data
         contenders = [x for x in contenders if x.family not in ("our backsolve", "adjoint ODE")]
     return at_equal_accuracy(referee, key, "gradient", contenders)
 

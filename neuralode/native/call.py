@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -34,6 +35,8 @@ def compile_function(function: Callable, *examples: Any, portable: bool = True) 
     Raises `Unsupported` if it cannot be compiled. When it is exported, or lowered for another
     platform, a `portable` function is left to XLA, and any other raises an error then.
     """
+    if os.name != "posix":
+        raise Unsupported("Linux or macOS")
     leaves, tree = jax.tree.flatten(examples)
     flat = jax.jit(lambda *leaves: function(*jax.tree.unflatten(tree, leaves)), keep_unused=True)
     traced = flat.trace(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves))

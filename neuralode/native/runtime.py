@@ -47,7 +47,8 @@ def start_compiling(text: str) -> bool:
 
 def pack(texts: list[str], tiles: int, workers: int) -> bytes:
     """What an executable carries of a program: LLVM modules, one of which defines `@run`."""
-    _register()
+    with _lock:
+        _register()
     modules = [(text, start_compiling(text)) for text in texts]
     return zlib.compress(json.dumps([modules, tiles, workers]).encode(), 1)
 

@@ -60,6 +60,7 @@ def test_forcing_it_names_the_reason():
         jax.export.export(jax.jit(lambda y: end(y, 1.0, throw=False)))(1.0)
 
 
+@slow
 def test_a_backward_pass_that_cannot_be_compiled_still_reads_the_tiles():
     @jax.custom_vjp
     def negated(y):
@@ -93,6 +94,7 @@ def test_uneven_tiles_of_an_inner_level_give_the_closed_form(gradient):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-3), ours, right)
 
 
+@slow
 def test_bits_do_not_depend_on_the_number_of_cores(monkeypatch):
     y0, found = jnp.linspace(1, 9, 200), []
     for cores in (1, 5):
