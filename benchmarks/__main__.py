@@ -49,7 +49,6 @@ def main() -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     # On a GPU, TF32 would round the fields to about the accuracy that is being measured.
     jax.config.update("jax_default_matmul_precision", "highest")
-    jax.config.update("jax_num_cpu_devices", os.cpu_count() or 1)  # for the peers that are split
     print(machine())
     referee = Referee(args.out / "searches", args.all_peers)
     for name in args.only:

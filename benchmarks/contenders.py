@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import optimistix
 from jax.experimental.ode import odeint
-from jax.sharding import Mesh, PartitionSpec as P
 from jaxtyping import Array, PyTree
 
 import neuralode
@@ -35,7 +34,7 @@ class Contender:
     fitted: bool = False  # whether its step limit is cut to what the workload needs
     limit: int | None = None
     fixed_rtol: bool = False  # whether the tolerance must be known when it is compiled
-    split: bool = False  # whether the samples are shared out among the devices
+    split: bool = False  # whether the samples are shared out among the cores
 
     def forward(self, work: Workload, mode: str) -> Callable[..., tuple[Array, tuple]]:
         """`(params, y0, rtol) -> (loss, (ys, the most trial steps of any sample))`."""
@@ -51,16 +50,6 @@ class Contender:
             else:
                 axes = (0, 0 if work.ts.ndim == 2 else None, 0)
                 own_steps = jax.vmap(functools.partial(solve, work.field), axes)
-                if self.split:
-                    specs = tuple(P() if axis is None else P("samples") for axis in axes)
-                    mesh = Mesh(jax.devices(), ["samples"])
-                    own_steps = jax.shard_map(
-                        own_steps,
-                        mesh=mesh,
-                        in_specs=specs,
-                        out_specs=P("samples"),
-                        check_vma=False,
-                    )
                 ys, steps = own_steps(y0, work.ts, work.data)
             return loss(ys), (ys, jnp.max(steps))
 

@@ -91,7 +91,7 @@ def _note(row: dict[str, Any], program: Compiled) -> dict[str, Any]:
 
 
 def _in_front(name: str, times: dict[str, float]) -> bool:
-    """Peers on one device are a class of their own, because that is how most people run them."""
+    """Peers that are not split are a class of their own, because that is how most people run them."""
     rivals = (took for other, took in times.items() if "split" in name or "split" not in other)
     return times[name] <= CLOSE * min(rivals)
 

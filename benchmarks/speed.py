@@ -2,7 +2,9 @@
 
 import functools
 import importlib.util
+import os
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -26,6 +28,8 @@ from benchmarks.workloads import Workload
 
 RATIOS = ["speed", "unsplit", "our backprop", "over adjoints", "backsolve", "compile", "memory"]
 KEYS = ["workload", "mode", "precision"]
+PARTS = min(os.cpu_count() or 1, 4)
+THREADS = ThreadPoolExecutor(PARTS)
 
 
 def reference(
@@ -81,6 +85,8 @@ def _at_tolerance(
     contender: Contender, work: Workload, mode: str, quantity: str
 ) -> Callable[[float], Compiled]:
     """The tolerance is an argument of the compiled program, unless it has to be fixed."""
+    if contender.split:
+        return _split(contender, work)
     run = measure.runner(contender, work, mode, quantity)
     if contender.fixed_rtol:
         return functools.cache(
@@ -88,6 +94,28 @@ def _at_tolerance(
         )
     program = measure.compiled(run, work.params, work.y0, 1e-3)
     return lambda rtol: replace(program, arguments=(work.params, work.y0, jax.numpy.asarray(rtol)))
+
+
+def _split(contender: Contender, work: Workload) -> Callable[[float], Compiled]:
+    """Equal parts of the batch, each on a thread. diffrax has no gradient under `shard_map`."""
+
+    def run(params: Any, y0: Any, ts: Any, data: tuple, rtol: Any) -> tuple:
+        own = replace(work, ts=ts, data=data)
+        return measure.runner(contender, own, "per-sample", "gradient")(params, y0, rtol)
+
+    def part(i: int) -> tuple:
+        y0, data = jax.tree.map(lambda x: x[i::PARTS], (work.y0, work.data))
+        return work.params, y0, work.ts[i::PARTS] if work.ts.ndim == 2 else work.ts, data
+
+    parts = [part(i) for i in range(PARTS)]
+    program = measure.compiled(run, *parts[0], 1e-3)
+
+    def together(rtol: Any) -> tuple:
+        results = THREADS.map(lambda x: jax.device_get(program.function(*x, rtol)), parts)
+        gradients, steps, _ = zip(*results)
+        return jax.tree.map(lambda *x: sum(x) / PARTS, *gradients), max(steps)
+
+    return lambda rtol: replace(program, function=together, arguments=(jax.numpy.asarray(rtol),))
 
 
 def work_precision_rows(referee: Referee, key: tuple[str, str, str]) -> Iterator[dict[str, Any]]:
@@ -110,7 +138,7 @@ def gradient_rows(
 ) -> list[dict[str, Any]]:
     work, per_sample = measure.workload(key[0]), key[1] == "per-sample"
     contenders = [OURS, OUR_BACKPROP, OUR_BACKSOLVE, *DIFFRAX, ODEINT]
-    if per_sample and jax.device_count() > 1 and work.samples % jax.device_count() == 0:
+    if per_sample and jax.default_backend() == "cpu" and PARTS > 1 and work.samples % PARTS == 0:
         contenders += SPLIT
     # Under vmap their adjoints hold a gradient for each sample and stage, and take many seconds.
     too_large = per_sample and work.samples * len(measure.flat(work.params)) > 1e6
