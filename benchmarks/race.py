@@ -91,7 +91,7 @@ def _note(row: dict[str, Any], program: Compiled) -> dict[str, Any]:
 
 
 def _in_front(name: str, times: dict[str, float]) -> bool:
-    """Peers that are not split are a class of their own, because that is how most people run them."""
+    """Peers that are not split are a class of their own: that is how most people run them."""
     rivals = (took for other, took in times.items() if "split" in name or "split" not in other)
     return times[name] <= CLOSE * min(rivals)
 
@@ -99,7 +99,7 @@ def _in_front(name: str, times: dict[str, float]) -> bool:
 def _qualify(
     entrant: Entrant, start: dict[str, Any] | None, right: np.ndarray, target: float
 ) -> tuple[Rung, Compiled] | None:
-    """The entrant at the tolerance in `start` if that is accurate, or else at the loosest."""
+    """At the tolerance in `start` if that is accurate, or else at the loosest that is."""
     if start is not None and "rtol" not in start:
         return None
     if start is not None:

@@ -55,6 +55,7 @@ class Op:
     results: tuple[Array, ...]
     detail: Any = None
     scopes: tuple[Scope, ...] = ()
+    always_runs: bool = False  # of a loop: that its first test is known to pass
 
 
 @dataclass(eq=False)
@@ -92,6 +93,8 @@ class Graph:
             return operands[1 if choice else 2]
         if kind == "gather" and (shift := scalar(operands[1])) is not None:
             return operands[0]._replace(offset=operands[0].offset + int(shift))
+        if kind in ("and", "or") and dtype == BOOL and (first := scalar(operands[0])) is not None:
+            return operands[int(first == (kind == "and"))]
         if kind == "multiply" and scalar(operands[1]) == 1:
             return operands[0]
         strides = zip(*(x.strides for x in operands))
@@ -180,12 +183,13 @@ class Graph:
             arrays = [Array(x.dtype, x.size, len(self.path) - 1) for x in starts]
             return [stored(a, x.shape, layout(x.shape)) for a, x in zip(arrays, starts)]
 
+        always_runs = bool(scalar(test(starts)[0]))
         with self._inside(Scope(repeats=True)):
             carried = fresh()
             scopes = self._scope(lambda: test(carried)), self._scope(lambda: body(carried))
         results, operands = fresh(), tuple(x.along(layout(x.shape)) for x in starts)
         arrays, inside = (tuple(x.array for x in views) for views in (results, carried))
-        self.path[-1].ops.append(Op("while", (), operands, arrays, inside, scopes))
+        self.path[-1].ops.append(Op("while", (), operands, arrays, inside, scopes, always_runs))
         return results
 
     def branch(self, index: View, branches: list[Callable[[], list[View]]]) -> list[View]:

@@ -291,11 +291,15 @@ class Writer:
     def _while(self, step: Step, spent: list[Array], wanted: dict) -> None:
         op, function, (test, body) = step.ops[0], self.function, step.scopes
         starts = [self.read(x) for x, result in zip(op.operands, op.results) if is_small(result)]
-        for x, result, inside in zip(op.operands, op.results, op.detail):
-            if not is_small(result):
-                self._inherit(x, result, step, spent, wanted)
-                self.give(self.buffers[result], inside)
         needed = test.free | body.free
+        for x, result, inside in zip(op.operands, op.results, op.detail):
+            if is_small(result):
+                continue
+            if op.always_runs and inside not in needed:  # its start is never seen
+                self.allocate(result, wanted.get(result))
+            else:
+                self._inherit(x, result, step, spent, wanted)
+            self.give(self.buffers[result], inside)
         self.release(x for x in spent if x not in needed)
 
         head, inside, after = function.name(), function.name(), function.name()

@@ -251,7 +251,8 @@ def test_loops_and_branches_keep_what_is_still_needed(draw):
         log = jnp.zeros((4, x.shape[1]), x.dtype)
         swapped = lax.fori_loop(0, count, lambda _, pair: pair[::-1], (x, y))
         sums = lax.scan(lambda total, row: (total + row, total), y[0], x)
-        return lax.fori_loop(0, count, step, (x, y, log)), swapped, sums, x
+        latest = [lax.fori_loop(0, n, lambda i, _: x * i, y, unroll=False) for n in (3, count)]
+        return lax.fori_loop(0, count, step, (x, y, log)), swapped, sums, latest, x
 
     shapes = [draw.shape(2), (13, 37), (37, 2)]
     counts = draw.rng.permutation([0, 5, 5])
