@@ -151,7 +151,7 @@ def coverage(studies: int) -> list[dict[str, Any]]:
             ys, again = (measure(random.normal(size=exact.shape)) for _ in range(2))
             cells = np.where(ys < limit, f"<{limit}", ys.astype(object))[..., None]
             data = neuralode.from_arrays(ts, cells, covariates=doses, names="conc")
-            settings = FitSettings(errors=errors, **model)
+            settings = FitSettings(errors=errors, segment=0, **model)
             # As `fit` does, but with one scaling for all, so that they share their compilations.
             study = Study(data, oral_dose, settings, scaling=first and first[0].scaling)
             with study.precision():
