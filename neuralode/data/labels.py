@@ -13,6 +13,8 @@ from neuralode.data.numeric import SWITCHES, missing_cells
 from neuralode.settings.reading import Reading
 
 MAX_LEVELS = 1000
+_INVISIBLE = re.compile(r"[\u00ad\u200b\u200e\u200f\u202a-\u202e\u2060\ufeff]")
+_DECORATION = re.compile(r"\x1b\[[\d;]*m|</?[a-z]+>|&nbsp;|\*\*|^['`]|['`.,;:]$|[\u200c\u200d]")
 
 Labelled = tuple[np.ndarray, tuple[Any, ...]]  # each row's number, and the labels in order
 
@@ -69,16 +71,16 @@ def _labels(column: Column, options: Reading) -> Labelled:
 
 def _as_seen(text: str) -> str:
     """Texts that look the same on a screen become the same."""
-    visible = (c for c in unicodedata.normalize("NFC", text) if unicodedata.category(c) != "Cf")
-    return " ".join("".join(visible).split())
+    return " ".join(_INVISIBLE.sub("", unicodedata.normalize("NFC", text)).split())
 
 
 def _one_spelling(labels: list[str], codes: np.ndarray, column: Column, merge: bool) -> list[str]:
-    """Letter case, width, spaces, dashes and leading zeros may be a slip or may be meant."""
+    """Letter case, width, spaces, stray marks and leading zeros may be a slip or may be meant."""
 
     def gist(label: str) -> str:
         folded = re.sub(r"[\u2010-\u2015\u2212]", "-", unicodedata.normalize("NFKC", label))
-        return re.sub(r"\s|(?<![\d.,])0+(?=\d)|(?<=\d)[.,]0+$", "", folded.casefold())
+        bare = _DECORATION.sub("", folded.casefold())
+        return re.sub(r"\s|(?<![\d.,])0+(?=\d)|(?<=\d)[.,]0+$", "", bare)
 
     first = {gist(label): label for label in sorted(labels, reverse=True)}
     usual = [first[gist(label)] for label in labels]

@@ -96,6 +96,7 @@ def test_clock_times_count_on_past_midnight_when_told(read):
         ("id,t,y | a,1,1 | a,3,1 | Mean,2,1", {"id": "id"}, "row 4.*totals"),
         ("t,y | 0,1 | 1,2 | 2,4 | 4,3 | 7,10", {}, "row 6.*totals"),
         ("id,t,y | s1,0,1 | S1,1,1", {"id": "id"}, "is nearly 'S1'"),
+        ("id,t,y | a,0,1 | a.,1,1", {"id": "id"}, "is nearly 'a'"),
         ("id,t,y | 7,0,1 | 007,1,1", {"id": "id"}, "is nearly '007'"),
         ("t" + ",y" * 200_000 + " | 1", {}, "200,001 columns"),
     ],
