@@ -27,11 +27,18 @@ MOST_UNEQUAL_COLUMNS = 100
 
 
 def settle(
-    settings: FitSettings, data: Dataset, states: States, shared: int, own: int, likelihood: bool
+    settings: FitSettings,
+    data: Dataset,
+    states: States,
+    shared: int,
+    own: int,
+    likelihood: bool,
+    bare: bool,
 ) -> FitSettings:
     """Fills in every `None` that matters.
 
     `shared` counts the user's own parameters, and `own` those that each series has to itself.
+    `bare` says that a network is the whole model.
     """
     small = not settings.neural and shared + own <= SMALL_MODEL
     searches = bool(settings.bounds or settings.starts or own or likelihood)
@@ -85,7 +92,8 @@ def settle(
     # The solver's error must be small beside a good fit's residuals. Full-batch optimisers also
     # compare losses, which it must not blur.
     chosen["rtol"] = 1e-4 if not full_batch else 1e-8 if precision == "float64" else 1e-5
-    chosen["atol"] = (settings.rtol or chosen["rtol"]) / 100
+    if bare:  # the states are standardised, so their zero means nothing
+        chosen["atol"] = (settings.rtol or chosen["rtol"]) / 100
     batch_size = None if full_batch else settings.batch_size or BATCH_SIZE
     return with_defaults(settings, chosen).model_copy(
         update={"segment": segment, "optimiser": optimiser, "precision": precision}

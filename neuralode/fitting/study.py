@@ -79,7 +79,7 @@ class Study:
         own = sum(parameters.guesses[name].size for name in parameters.per_series)
         shared = sum(map(np.size, jax.tree.leaves((self._module, parameters.guesses)))) - own
         states = States.describe(fitted, settings, direct=seen is None)
-        self.settings = settle(settings, fitted, states, shared, own, self.errors is not None)
+        self.settings = settle(settings, fitted, states, shared, own, self.errors is not None, bare)
         scaling = scaling or choose_scaling(fitted, states, settings, bare)
         columns = Scale(*(values[states.observed] for values in scaling.state))
         if seen:

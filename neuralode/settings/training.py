@@ -39,6 +39,7 @@ class Tolerances(Section):
     dt: Positive | None = None
     dtmax: Positive | None = None
     max_steps: Annotated[Integer, Field(ge=1, lt=2**31)] | None = None
+    error_control: Annotated[Literal["global", "local"], AnyCase] | None = None
     backend: Annotated[Literal["auto", "native", "xla"], AnyCase] | None = None
 
 

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import scipy  # its packages load on first use, and Adam needs no `optimize`
 from jaxtyping import PyTree
-from scipy import optimize, sparse
+from scipy import sparse
 
 from neuralode.training.checkpoint import History, Position, Round
 from neuralode.training.failures import Diagnosis
@@ -162,7 +163,7 @@ class LeastSquares:
 
         if best.loss < math.inf:
             with contextlib.suppress(_EndOfRoundError):
-                converged = optimize.least_squares(
+                converged = scipy.optimize.least_squares(
                     residuals,
                     np.zeros(len(origin)),
                     jacobian,

@@ -6,15 +6,20 @@ checkpointed. So L-BFGS proposes a trial point, and judges it on the next step.
 
 import enum
 import math
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
+import lazy_loader
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
 from neuralode.settings.training import LoopSettings
+
+if TYPE_CHECKING:
+    import optax
+else:
+    optax = lazy_loader.load("optax")  # least squares does without it
 
 
 class Verdict(enum.IntEnum):
@@ -47,7 +52,7 @@ class FirstOrder:
     """An optax transformation, whose updates are multiplied by the schedule's `factor`."""
 
     def __init__(
-        self, transformation: optax.GradientTransformation, bounds: tuple[PyTree, PyTree] | None
+        self, transformation: "optax.GradientTransformation", bounds: tuple[PyTree, PyTree] | None
     ) -> None:
         self.transformation, self.bounds = transformation, bounds
 
@@ -70,13 +75,14 @@ class FirstOrder:
 class _Line(NamedTuple):
     gradient: Array
     move: Array
-    pairs: optax.ScaleByLBFGSState
+    pairs: "optax.ScaleByLBFGSState"
 
 
 class LBFGS:
     """optax's L-BFGS direction, with backtracking. It moves only to a better point."""
 
-    precondition = optax.scale_by_lbfgs(memory_size=20)
+    def __init__(self) -> None:
+        self.precondition = optax.scale_by_lbfgs(memory_size=20)
 
     def init(self, params: PyTree) -> OptimiserState:
         x = _flat(params)

@@ -242,3 +242,23 @@ def test_bad_settings_are_named(settings, message):
     data, _ = dosing_study(lambda exact, random: exact - 1)
     with pytest.raises(ValueError, match=message):
         fit(data, elimination, **MODEL | settings)
+
+
+def test_units_change_nothing_but_rounding():
+    ts = np.linspace(0.5, 10, 15)
+    noisy = (np.exp(-0.2 * ts) - np.exp(-ts)) * (1 + 0.03 * np.sin(40 * ts))
+
+    def fitted(gut, blood):
+        def field(t, y, p):  # nothing tells the size of the middle state
+            transfer = p["a"] * y[1] / 1e-9 / gut
+            return [-9 * y[0], 9e-9 * y[0] - p["a"] * y[1], blood * transfer - p["e"] / gut * y[2]]
+
+        result = fit(
+            neuralode.from_arrays(ts, blood * noisy, names="c"),
+            field,
+            **{"params": {"a": 1.5, "e": 0.1 * gut}, "states": ["pill", "gut", "c"], "start": 0},
+            initial={"pill": gut, "gut": 0, "c": 0},
+        )
+        return [result.parameters["a"], result.parameters["e"] / gut, len(result.losses)]
+
+    assert fitted(1e-12, 70) == pytest.approx(fitted(1e9, 1e-6), rel=1e-8)

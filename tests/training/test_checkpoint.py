@@ -14,9 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import neuralode
 from neuralode.settings.training import LoopSettings
 from neuralode.storage import archive
 from neuralode.training import Objective, Stage, loop, minibatches, train
+from neuralode.training.objective import Search
 
 X = np.random.default_rng(0).normal(size=(40, 3)).astype(np.float32)
 Y = X @ np.float32([1, -2, 3]) + np.random.default_rng(1).normal(size=40).astype(np.float32)
@@ -155,3 +157,38 @@ def test_divergence_keeps_the_best_parameters(tmp_path, monkeypatch):
         trained = train(objective, settings, {}, checkpoint=tmp_path / "c.npz")
         assert "not finite" in trained.failure
         assert trained.params == pytest.approx([1e-4, 1e-5], rel=1e-3)
+
+
+def test_least_squares_resumes_to_the_same_bits_within_its_bounds(tmp_path, x64):
+    def valley(p, example, key, **options):
+        return jnp.array([10 * (p[1] - p[0] ** 2), 1 - p[0]])
+
+    search = Search((np.full(2, -2.0), np.array([0.5, 2])), starts=[np.zeros(2), -np.ones(2)])
+    objective = Objective(np.array([-1.2, 1.0]), valley, residuals=True, search=search)
+    arguments = objective, LoopSettings(optimiser="least_squares"), {}
+    whole = train(*arguments)
+    assert whole.params == pytest.approx([0.5, 0.25], abs=1e-6)
+    with pytest.raises(KeyboardInterrupt):
+        train(*arguments, checkpoint=tmp_path / "c.npz", probe=stop_at(whole.steps_now - 2))
+    resumed = train(*arguments, checkpoint=tmp_path / "c.npz")
+    assert 0 < resumed.steps_now < whole.steps_now
+    assert resumed.params.tobytes() == whole.params.tobytes()
+    assert resumed.history.loss == whole.history.loss
+
+
+def test_a_refused_gradient_is_skipped_and_only_a_long_run_of_them_fails():
+    def loss(rho, span, key, **options):
+        def lorenz(t, y):
+            return jnp.array(
+                [10 * (y[1] - y[0]), y[0] * (rho - y[2]) - y[1], y[0] * y[1] - 3 * y[2]]
+            )
+
+        return neuralode.solve(lorenz, jnp.ones(3), jnp.array([0, span]), **options).ys[-1, 2]
+
+    def spans(step):
+        return np.float32([0.1 if step < 8 and step != 3 else 60])
+
+    trained = train(Objective(np.float32(28), loss, [Stage(spans)]), LoopSettings(steps=50), {})
+    assert trained.history.skipped == [3, *range(8, 28)]
+    assert "at step 28" in trained.failure
+    assert "accuracy was lost" in trained.failure
