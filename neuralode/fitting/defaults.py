@@ -92,7 +92,10 @@ def settle(
     # The solver's error must be small beside a good fit's residuals. Full-batch optimisers also
     # compare losses, which it must not blur.
     chosen["rtol"] = 1e-4 if not full_batch else 1e-8 if precision == "float64" else 1e-5
-    if bare:  # the states are standardised, so their zero means nothing
+    # A network works in scaled units, and its rates cancel to rounding there. A state of the user's
+    # own that is not measured has no known scale, though.
+    all_scaled = len(states.observed) + (settings.hidden or 0) == len(states.names)
+    if bare or (settings.neural and all_scaled):
         chosen["atol"] = (settings.rtol or chosen["rtol"]) / 100
     batch_size = None if full_batch else settings.batch_size or BATCH_SIZE
     return with_defaults(settings, chosen).model_copy(

@@ -1,7 +1,7 @@
 """The residuals of an objective and their Jacobian, in forward mode, as NumPy and SciPy arrays."""
 
-import time
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -13,6 +13,7 @@ from scipy import sparse
 
 from neuralode.settings.validation import SettingsError
 from neuralode.training.checkpoint import History
+from neuralode.training.compiling import compile_timed
 from neuralode.training.objective import Objective, batch_length, step_key
 
 MAX_UNKNOWNS = 5000
@@ -50,12 +51,10 @@ def linearise(
     arguments = x, batch, np.zeros(2, np.uint32) if seed is None else seed, np.int32(step)
     name = repr((jax.tree.map(np.shape, batch), sorted(options.items())))
     if name not in objective.jacobians:
-        began = time.perf_counter()
-        lowered = jax.jit(lambda *values: _blocks(objective, options, *values)).lower(*arguments)
-        _check_size(len(x), lowered.out_info[1].size)
-        objective.jacobians[name] = lowered.compile()
+        program, seconds = compile_timed(partial(_blocks, objective, options), *arguments)
+        objective.jacobians[name] = program
         if history:
-            history.note_program(name, objective.jacobians[name], time.perf_counter() - began)
+            history.note_program(name, program, seconds)
     residuals, blocks, columns = jax.device_get(objective.jacobians[name](*arguments))
     examples, rows, width = blocks.shape
     entries = blocks.ravel().astype(float) / examples**0.5
@@ -91,7 +90,9 @@ def _blocks(
         ]
         return values, jnp.hstack(slopes), jnp.hstack([at.ravel() for at in places]).astype(int)
 
-    return jax.vmap(block)(batch, jax.random.split(step_key(seed, step), batch_length(batch)))
+    found = jax.vmap(block)(batch, jax.random.split(step_key(seed, step), batch_length(batch)))
+    _check_size(len(x), found[1].size)
+    return found
 
 
 def _check_size(unknowns: int, entries: int) -> None:

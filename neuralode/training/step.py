@@ -13,7 +13,7 @@ from jaxtyping import Array, PyTree
 
 from neuralode.core.solution import Work
 from neuralode.training.checkpoint import History, Position
-from neuralode.training.compiling import jit_for_one_use
+from neuralode.training.compiling import compile_timed, jit_for_one_use
 from neuralode.training.failures import Diagnosis
 from neuralode.training.objective import Objective, batch_length, step_key
 from neuralode.training.optimisers import (
@@ -147,9 +147,8 @@ class TrainingStep:
             report = jnp.array([moved.loss, jnp.isfinite(found.loss), verdict])
             return moved, found.gradient, report
 
-        began = time.perf_counter()
-        program = jax.jit(step).lower(*arguments).compile()
-        self.history.note_program(str(name), program, time.perf_counter() - began)
+        program, seconds = compile_timed(step, *arguments)
+        self.history.note_program(str(name), program, seconds)
         return program
 
 
