@@ -210,4 +210,5 @@ def _search(study: Study, params: PyTree, stages: list[Stage]) -> Search:
     main = len(stages) - 1 - bool(study.errors)
     direct = not settings.neural and settings.shooting_share != 1
     shortcut = (main, UNEXPLAINED) if direct else None
-    return Search((low, high) if parameters.bounds else None, units, starts, shortcut)
+    largest = 1.0 if settings.neural else np.inf  # or a weight of little effect would leap
+    return Search((low, high) if parameters.bounds else None, units, starts, shortcut, largest)

@@ -216,6 +216,7 @@ class LeastSquares:
         with np.errstate(divide="ignore", invalid="ignore"):
             measured = np.sqrt(point.loss) / slopes
         measured = np.where(np.isfinite(measured) & (measured > 0), measured, 1.0)
+        measured = measured.clip(max=self.objective.search.largest_unit)
         return np.where(np.isnan(self.units), measured, self.units)
 
     def _explain(self, x: np.ndarray) -> str:

@@ -34,6 +34,7 @@ class Search(NamedTuple):
     starts: Sequence[PyTree] = ()  # further points from which least squares sets out
     # A stage that least squares tries first, and a loss there that makes the earlier ones needless.
     shortcut: tuple[int, float] | None = None
+    largest_unit: float = np.inf  # of those that the Jacobian gives
 
 
 def _everything(params: PyTree, example: PyTree) -> PyTree:

@@ -194,7 +194,7 @@ def test_a_network_enters_one_equation_and_sees_one_state():
         neuralode.from_arrays(ts, ys, names=["x", "y"]),
         lambda t, y: [-y[0], 0.0],
         **{"neural_into": "y", "neural_sees": "x", "width": 4, "depth": 1, "segment": 0},
-        **{"optimiser": "least_squares", "steps": 100, "grow_horizon": False},
+        **{"optimiser": "least_squares", "steps": 400, "grow_horizon": False},
     )
     for y in (0.0, 50.0):
         assert result.learned_term(0.0, jnp.array([1.5, y])) == pytest.approx([0, 2.25], abs=0.05)
