@@ -141,7 +141,7 @@ def mechanism_rows(referee: Referee, quick: bool) -> Iterator[dict[str, Any]]:
                 del runners[1:]  # implicit diffrax is far behind, and compiles for each tolerance
             entrants = speed.entrants(runners, work, mode, "gradient")
             if has_diffsol:
-                methods = ["bdf"] if model.stiff else ["tsit45", "bdf"]
+                methods = ["bdf", "esdirk34"] if model.stiff else ["tsit45", "bdf"]
                 entrants += [_with_diffsol(model, work, method) for method in methods]
             rows = referee.race(name, entrants, right, measure.TARGETS["float64"])
         kind = "stiff" if model.stiff else "non-stiff"

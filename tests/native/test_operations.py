@@ -259,25 +259,22 @@ def test_loops_and_branches_keep_what_is_still_needed(draw):
     agree(*((tangled, *draw.array((2, *x), "int32"), n) for x, n in zip(shapes, counts)))
 
 
-def test_a_long_function_is_compiled_once(draw):
-    @jax.jit
+def test_a_long_function_is_compiled_once():
     def long(x, table):
         for i in range(260):
-            x = x[::-1] * 3 + table[i % 37, 1]
+            x = x[::-1] * 3 + table[i % 37, 1:]
         return x, table + x[0]
 
-    def calls(count):
-        def function(x, table):
-            for _ in range(count):
-                x, table = long(x, table)
-            return x, table
+    def thrice(function):
+        return lambda *arguments: function(*function(*function(*arguments)))
 
-        return function
-
-    arguments = draw.array((5,), "int32"), draw.array((37, 2), "int32")
-    agree((calls(3), *arguments))
-    once, often = (translate(jax.jit(calls(n)).lower(*arguments).compiler_ir()) for n in (1, 10))
-    assert len(often.text) < 1.5 * len(once.text)
+    arguments = np.arange(5, dtype="int32"), np.arange(74, dtype="int32").reshape(37, 2)
+    called = jax.jit(long)
+    found = compile_function(thrice(called), *arguments)(*arguments)
+    jax.tree.map(np.testing.assert_array_equal, found, thrice(long)(*arguments))
+    modules = (jax.jit(f).lower(*arguments).compiler_ir() for f in (called, thrice(called)))
+    once, often = (len(translate(module).text) for module in modules)
+    assert often < 1.5 * once
 
 
 def test_random_numbers_have_the_same_bits():
