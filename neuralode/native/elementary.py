@@ -1,6 +1,6 @@
 """Elementary functions of whole vectors, good to a few units in the last place.
 
-Most reduce their argument to a short interval, where a Taylor series converges quickly.
+Each reduces its argument to a short interval, where a Taylor series converges quickly.
 """
 
 import math
@@ -14,9 +14,6 @@ DOUBLE = np.dtype("float64")
 # ln 2 in two parts. The first has so few bits that its multiples are exact.
 LN2_HIGH, LN2_LOW = 0.693359375, -2.1219444005469058e-4
 PI_HIGH = round(math.pi * 2**28) / 2**28
-# tanh(x) / x as a quotient of polynomials in x**2, fitted up to 9.1 with a relative error of 2e-8.
-TANH_ABOVE = 1, 0.133775009, 0.00349129186, 2.05341186e-05, 1.32429015e-08
-TANH_BELOW = 1, 0.467108212, 0.0258609196, 0.000327842345, 7.73247994e-07
 FEWEST_LANES = 4  # for fewer, the C library is as quick
 
 
@@ -53,9 +50,12 @@ def _split_exp(x: Vector) -> tuple[Vector, Vector]:
     rounder = x.like(1.5 * 2.0 ** np.finfo(x.dtype).nmant)  # a sum with it has no fraction
     shifted = x * (1 / math.log(2)) + rounder
     n = shifted - rounder
-    r = x - n * LN2_HIGH - n * LN2_LOW
-    series = [1 / math.factorial(k) for k in range(2, 14 if x.dtype == DOUBLE else 8)]
-    return as_signed(shifted) - as_signed(rounder), r * r * _polynomial(r, series) + r
+    return as_signed(shifted) - as_signed(rounder), _small_expm1(x - n * LN2_HIGH - n * LN2_LOW)
+
+
+def _small_expm1(r: Vector) -> Vector:
+    series = [1 / math.factorial(k) for k in range(2, 14 if r.dtype == DOUBLE else 8)]
+    return r * r * _polynomial(r, series) + r
 
 
 def _two_to(n: Vector, dtype: np.dtype) -> Vector:
@@ -71,22 +71,24 @@ def exp(x: Vector) -> Vector:
     return (q + 1) * _two_to(half, x.dtype) * _two_to(n - half, x.dtype)
 
 
-def _moderate_expm1(x: Vector) -> Vector:
+def expm1(x: Vector) -> Vector:
     n, q = _split_exp(_clipped(x, 40))
     scale = _two_to(n, x.dtype)
-    return scale * q + (scale - 1)
-
-
-def expm1(x: Vector) -> Vector:
-    return (x > 40).where(exp(x), _moderate_expm1(x))
+    return (x > 40).where(exp(x), scale * q + (scale - 1))
 
 
 def tanh(x: Vector) -> Vector:
-    if x.dtype == DOUBLE:
-        grown = _moderate_expm1(x + x)
-        return grown / (grown + 2)
-    x = _clipped(x, 9.1)
-    return _clipped(x * _polynomial(x * x, TANH_ABOVE) / _polynomial(x * x, TANH_BELOW), 1)
+    """Near one it must round correctly: 1 - tanh**2 would turn any error into noise in a gradient,
+    which error control then chases with tiny steps. So there it is one less a small part."""
+    size = x.intrinsic("fabs")
+    size, limits = (size > 20).where(20, size), np.finfo(x.dtype)
+    rounder = 1.5 * 2.0**limits.nmant + limits.maxexp - 1  # leaves the exponent of 2**n behind
+    shifted = size * (2 / math.log(2)) + rounder
+    scale = (as_signed(shifted) << limits.nmant).cast("bitcast", x.dtype)
+    grown = scale * _small_expm1((size + size) - (shifted - rounder) * math.log(2)) + (scale - 1)
+    flat = size > 1
+    part = flat.where(2, grown) / (grown + 2)
+    return flat.where(x.like(1) - part, part).intrinsic("copysign", x)
 
 
 def sine(x: Vector, name: str = "sin") -> Vector:

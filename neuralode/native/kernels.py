@@ -14,6 +14,7 @@ from neuralode.native.machine import ACCUMULATORS, MOST_IN_REGISTERS, VECTOR_BYT
 from neuralode.native.views import Array, Shape, View, stored
 
 FEW_OPERATIONS, ROWS_FOLDED = 8, 4
+LONG_CHAINS = ("tanh", "exponential", "logistic", "log", "log_plus_one", "sine", "cosine")
 
 Span = tuple[int | str, int]  # along one axis: where a block starts, and its length
 
@@ -111,7 +112,7 @@ class Block:
 Start = Callable[[Sequence[Span]], Block]
 
 
-def _plan(shape: Shape, views: list[View], fixed: Collection[int] = ()) -> tuple[Shape, list[Span]]:
+def _plan(shape: Shape, views: list[View], fixed: Collection[int] = (), vectors: int = 1) -> tuple[Shape, list[Span]]:
     """The shape with axes merged where all `views` allow, and the first block of it."""
     if math.prod(shape) <= MOST_IN_REGISTERS and not fixed:
         return shape, [(0, n) for n in shape]
@@ -121,7 +122,7 @@ def _plan(shape: Shape, views: list[View], fixed: Collection[int] = ()) -> tuple
             lengths[inner], lengths[axis] = lengths[inner] * lengths[axis], 1
         else:
             inner = axis
-    lanes = VECTOR_BYTES // max(4, *(x.dtype.itemsize for x in views))
+    lanes = vectors * VECTOR_BYTES // max(4, *(x.dtype.itemsize for x in views))
     steps, count = [1] * len(shape), 1
     across = [x.strides.index(1) for x in views if abs(x.strides[-1]) > 4 and 1 in x.strides]
     if across and not fixed and min(lengths[across[0]], lengths[-1]) >= 8:  # a transpose
@@ -155,7 +156,11 @@ def fused(
     others = [axis for axis in range(len(shape)) if axis not in reduced]
     outputs = [stored(op.results[0], shape) for op in maps if op.results[0] in kept]
     totals = [stored(array, shape, others) for op in reductions for array in op.results]
-    shape, spans = _plan(shape, [x for op in ops for x in op.operands] + outputs + totals)
+    # One long chain of arithmetic leaves the processor waiting, so two run side by side.
+    chains = sum(op.kind in LONG_CHAINS for op in ops)
+    vectors = 2 if chains == 1 and len(ops) <= 2 * FEW_OPERATIONS else 1
+    views = [x for op in ops for x in op.operands] + outputs + totals
+    shape, spans = _plan(shape, views, vectors=vectors)
     if others and len(shape) - 1 in reduced and len(ops) <= FEW_OPERATIONS:
         # Adding up the lanes of several rows together takes far fewer shuffles than one by one.
         axis = max(others, key=lambda axis: (shape[axis] % ROWS_FOLDED == 0, axis))

@@ -119,6 +119,12 @@ def test_vectorised_functions_are_accurate_over_their_whole_range(dtype):
         np.testing.assert_allclose(found[name], right, rtol=4 * limits.eps, err_msg=name)
 
 
+def test_tanh_rounds_correctly_where_it_is_flat():
+    x = np.linspace(2, 12, 5000, dtype="float32")
+    error = np.asarray(compile_function(jnp.tanh, x)(x)) - np.tanh(x.astype(float))
+    assert np.abs(error).max() < 0.6 * 2.0**-24
+
+
 def test_moving_data(draw):
     def cases():
         x = draw.array(draw.shape(3, empty=0.05))
