@@ -112,7 +112,9 @@ class Block:
 Start = Callable[[Sequence[Span]], Block]
 
 
-def _plan(shape: Shape, views: list[View], fixed: Collection[int] = (), vectors: int = 1) -> tuple[Shape, list[Span]]:
+def _plan(
+    shape: Shape, views: list[View], fixed: Collection[int] = (), vectors: int = 1
+) -> tuple[Shape, list[Span]]:
     """The shape with axes merged where all `views` allow, and the first block of it."""
     if math.prod(shape) <= MOST_IN_REGISTERS and not fixed:
         return shape, [(0, n) for n in shape]
