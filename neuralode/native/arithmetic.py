@@ -89,7 +89,7 @@ def _next_after(x: Vector, to: Vector) -> Vector:
 
 def _power(x: Vector, y: Vector) -> Vector:
     if x.dtype.kind == "f":
-        return c_function("pow", x, y)
+        return elementary.power(x, y)
     result, square = x.like(1), x
     for bit in range(6):  # any higher power overflows
         result, square = (y & 1 << bit).differs(0).where(result * square, result), square * square

@@ -105,17 +105,29 @@ def sine(x: Vector, name: str = "sin") -> Vector:
     ]
     near = _clipped(r * r * r * _polynomial(r * r, series) + r, 1)
 
-    # The reduction is exact only so far. Lanes beyond that are rare, and left to the C library.
-    function, beyond = x.function, x.intrinsic("fabs") > 1e6
-    lanes = (*range(x.count), *[0] * (width(x.count) - x.count))
-    flags = function.pure(f"bitcast {beyond.shuffled(lanes)} to i{len(lanes)}")
+    return _unless(x.intrinsic("fabs") > 1e6, near, name, x)  # the reduction is exact only so far
+
+
+def power(x: Vector, y: Vector) -> Vector:
+    """exp(y log x) loses digits, which only single precision can make up for."""
+    x, y = x.matched(y)
+    if x.dtype == DOUBLE or x.count < 2 * FEWEST_LANES:
+        return c_function("pow", x, y)
+    result = exp(log(x.cast("fpext", DOUBLE)) * y.cast("fpext", DOUBLE)).cast("fptrunc", x.dtype)
+    return _unless(result.differs(result) | (as_signed(x) < 0), result, "pow", x, y)
+
+
+def _unless(rare: Vector, usual: Vector, name: str, *operands: Vector) -> Vector:
+    """`usual`, except that the `rare` lanes are left to the C library."""
+    function, lanes = usual.function, (*range(rare.count), *[0] * (width(rare.count) - rare.count))
+    flags = function.pure(f"bitcast {rare.shuffled(lanes)} to i{len(lanes)}")
+    any_rare = function.pure(f"icmp ne i{len(lanes)} {flags}, 0")
     before, slow, after = function.label, function.name(), function.name()
-    any_beyond = function.pure(f"icmp ne i{len(lanes)} {flags}, 0")
-    function.start(slow, f"br i1 {any_beyond}, label %{slow}, label %{after}")
-    far = beyond.where(x.intrinsic(name), near)
+    function.start(slow, f"br i1 {any_rare}, label %{slow}, label %{after}")
+    exact = rare.where(operands[0].intrinsic(name, *operands[1:]), usual)
     function.start(after)
-    text = f"phi {x.type} [{near.name}, %{before}], [{far.name}, %{slow}]"
-    return function.value(text, x.dtype, x.count)
+    text = f"phi {usual.type} [{usual.name}, %{before}], [{exact.name}, %{slow}]"
+    return function.value(text, usual.dtype, usual.count)
 
 
 def log(x: Vector) -> Vector:

@@ -119,6 +119,13 @@ def test_vectorised_functions_are_accurate_over_their_whole_range(dtype):
         np.testing.assert_allclose(found[name], right, rtol=4 * limits.eps, err_msg=name)
 
 
+def test_powers_in_single_precision():
+    edges = np.array([0, -0.0, 1, -1, 2, -3, 0.2, -0.2, 30, np.inf, -np.inf, np.nan], "float32")
+    x, y = np.meshgrid(edges, edges, indexing="ij")
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(compile_function(lax.pow, x, y)(x, y), x**y, rtol=2e-7, atol=2e-38)
+
+
 def test_tanh_rounds_correctly_where_it_is_flat():
     x = np.linspace(2, 12, 5000, dtype="float32")
     error = np.asarray(compile_function(jnp.tanh, x)(x)) - np.tanh(x.astype(float))
@@ -298,3 +305,50 @@ def test_random_numbers_have_the_same_bits():
 def test_what_cannot_be_compiled_is_named(function, reason):
     with pytest.raises(Unsupported, match=reason):
         compile_function(function, jnp.ones(3))
+
+
+def test_random_programs_share_buffers_safely(draw):
+    """Integers, so that any difference is a fault. Every value may be read again much later."""
+
+    def program(pool, index, rng, depth):
+        def any_of(count):
+            return [pool[-min(rng.geometric(0.35), len(pool))] for _ in range(count)]
+
+        def inner(values, index):
+            seeded = np.random.default_rng(rng.integers(2**30))
+            return program([*pool, *values], jnp.int32(index), seeded, depth - 1)[: len(values)]
+
+        for _ in range(rng.integers(2, 7)):
+            a, b, c = any_of(3)
+            choice = rng.integers(11 if depth else 8)
+            if choice == 8:
+                new = lax.fori_loop(0, abs(index) % 3, lambda i, x: inner(x, i), [a, b, c])
+            elif choice == 9:
+                new = lax.fori_loop(0, 2, lambda i, x: inner(x, i + index), [a, b])
+            elif choice == 10:
+                new = lax.cond(index % 2, lambda x: inner(x, index), lambda x: x, [a, b])
+            else:
+                new = [
+                    [
+                        a + 3 * b,
+                        jnp.where(a > b, c, a - index),
+                        a[::-1] - b,
+                        a.T.reshape(a.shape),
+                        a.at[index].set(b[0]),
+                        a.at[:, index].add(a[:, 0]),
+                        a - b.sum(rng.integers(2), a.dtype, keepdims=True),
+                        jnp.concatenate([a[1:], b[index][None]]) + jnp.pad(c[1:], ((1, 0), (0, 0))),
+                    ][choice]
+                ]
+            pool = [*pool, *new]
+        return any_of(3)
+
+    def case(shape):
+        seed = draw.rng.integers(2**30)
+
+        def function(a, b, index):
+            return program([a, b], jnp.int32(index), np.random.default_rng(seed), 3)
+
+        return function, *draw.array((2, *shape), "int32"), draw.one([1, 2, 5])
+
+    agree(case(draw.one([(2, 3), (5, 5)])), case((37, 2)), case(draw.one([(8, 8), (13, 21)])))
