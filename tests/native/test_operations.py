@@ -123,7 +123,9 @@ def test_powers_in_single_precision():
     edges = np.array([0, -0.0, 1, -1, 2, -3, 0.2, -0.2, 30, np.inf, -np.inf, np.nan], "float32")
     x, y = np.meshgrid(edges, edges, indexing="ij")
     with np.errstate(all="ignore"):
-        np.testing.assert_allclose(compile_function(lax.pow, x, y)(x, y), x**y, rtol=2e-7, atol=2e-38)
+        np.testing.assert_allclose(
+            compile_function(lax.pow, x, y)(x, y), x**y, rtol=2e-7, atol=2e-38
+        )
 
 
 def test_tanh_rounds_correctly_where_it_is_flat():
