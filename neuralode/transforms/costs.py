@@ -16,9 +16,10 @@ from neuralode.transforms.tiles import Tiles
 
 MOST_TILES = 64
 FULL_TILE = 16  # samples: they fill a vector, and share the work on a parameter's gradient
+LARGE_STATES = 2**14  # bytes: fewer samples make a tile if they reach this, and fill its record
 LEAST_FLOPS = 20_000  # in one evaluation of a tile, for a smaller one to be worth a thread
-# A tile runs on one core. Beyond these, XLA's threads within a product are faster.
-MOST_FLOPS = 32e6
+# Beyond these, XLA's threads within a product are faster.
+MOST_FLOPS = 32e6  # in one evaluation of a solve that has no tiles, and so only one core
 MOST_MATRIX_BYTES = 2**20  # so that they stay in a core's cache
 ENTRY_FLOPS = 4  # what an operation on one entry costs, against those of a product
 CONVOLUTION_WEIGHT = 1 / 8  # XLA is that much slower at them
@@ -46,9 +47,10 @@ def tiles_for(problem: Problem, cost: Cost) -> Tiles | None:
     if not shape or not min(shape):
         return None
     samples, length = math.prod(shape), max(shape)
-    fewest = LEAST_FLOPS / max(cost.flops, 1)
-    if problem.y0.shape[1] < 4 * FULL_TILE or cost.matrix_bytes > cost.flops / 4:
-        fewest = max(fewest, min(samples / 2, FULL_TILE))
+    fewest = min(samples / 2, FULL_TILE)
+    if cost.matrix_bytes <= cost.flops / 4:
+        fewest = min(fewest, LARGE_STATES / (problem.y0.shape[1] * problem.y0.dtype.itemsize))
+    fewest = max(fewest, LEAST_FLOPS / max(cost.flops, 1))
     if samples <= FULL_TILE and samples < 2 * fewest:
         return None
     size = math.ceil(length / min(2 * math.ceil(samples / 2 / min(fewest, FULL_TILE)), MOST_TILES))
@@ -57,8 +59,8 @@ def tiles_for(problem: Problem, cost: Cost) -> Tiles | None:
 
 
 def native_is_faster(problem: Problem, cost: Cost, tiles: Tiles | None) -> bool:
-    samples = math.prod((tiles.own if tiles else problem.batch).shape)
-    return samples * cost.flops <= MOST_FLOPS and cost.matrix_bytes <= MOST_MATRIX_BYTES
+    flops = 0 if tiles else math.prod(problem.batch.shape) * cost.flops
+    return flops <= MOST_FLOPS and cost.matrix_bytes <= MOST_MATRIX_BYTES
 
 
 def _cost(jaxpr: Jaxpr) -> Cost:
