@@ -80,7 +80,8 @@ def by_scipy(name: str, stat5: str) -> float:
             return _oral(rows["Time"], rows["Dose"], *p) - rows["conc"]
 
     limits = np.log([1e-5, 1e5])
-    return 2 * least_squares(lambda x: misses(np.exp(x)), np.log(guess), bounds=limits).cost
+    best = least_squares(lambda x: misses(np.exp(x)), np.log(guess), bounds=limits, diff_step=1e-5)
+    return 2 * best.cost
 
 
 def launch(stat5: str, repeats: int) -> list[dict[str, Any]]:
@@ -89,8 +90,8 @@ def launch(stat5: str, repeats: int) -> list[dict[str, Any]]:
     programs = {imports: ["-c", imports], "a small fit": ["-c", SMALL_FIT]}
     for name in ("theophylline_subject4", "phenobarb", *["stat5"] * bool(stat5)):
         command = ["-m", "experiments.train", name, *[f"data.path={stat5}"] * (name == "stat5")]
-        programs[name] = [*command, "--out={folder}"]
-        programs[f"{name} audit.count=0"] = [*command, "audit.count=0", "--out={folder}"]
+        for audits in ("audit.count=0", "audit.count=5"):
+            programs[f"{name} {audits}"] = [*command, audits, "--out={folder}"]
         programs[f"{name} by SciPy"] = ["-m", __spec__.name, f"scipy:{name}", f"--stat5={stat5}"]
 
     def timed(arguments: list[str]) -> tuple[float, float]:

@@ -33,6 +33,7 @@ class Auditor:
         self.objective = objective
         self.batch = objective.stages[-1].batches(0)
         self.full_batch = settings.optimiser in FULL_BATCH
+        self.runs_backward = settings.optimiser != "least_squares"
         if self.full_batch:  # these stop early, after an unknown number of steps
             self.steps = {3**power - 1 for power in range(min(count, 16))}
         else:
@@ -58,7 +59,9 @@ class Auditor:
     def count_work(self, params: PyTree, options: Mapping[str, Any]) -> dict[str, Any]:
         """Steps and field evaluations of one gradient, for each example, and its engine."""
         counters = np.zeros(2, np.uint32), np.int32(0)
-        differentiate = jit_for_one_use(eqx.filter_value_and_grad(self._loss))
+        differentiate = jit_for_one_use(
+            eqx.filter_value_and_grad(self._loss) if self.runs_backward else self._loss
+        )
         with MONITOR.listening() as passes:
             jax.block_until_ready(
                 differentiate(
