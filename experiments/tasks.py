@@ -11,7 +11,7 @@ from experiments.configuration.schema import Config
 from experiments.data.sources import load_data
 from neuralode.fitting.defaults import as_begun
 from neuralode.fitting.objective import pose
-from neuralode.fitting.result import Fit
+from neuralode.fitting.results.fit import Fit
 from neuralode.fitting.study import Study
 from neuralode.settings.importing import import_named
 from neuralode.settings.training import FULL_BATCH, LoopSettings, Tolerances
@@ -85,7 +85,7 @@ class SeriesTask(Task):
         return found
 
     def figures(self, params: Mapping[str, PyTree]) -> dict[str, "Figure"]:
-        from neuralode.fitting import plotting
+        from neuralode.fitting.results import plotting
 
         fits = {method: self.fit(found) for method, found in params.items()}
         hybrid = self.study.model.field and self.study.settings.neural

@@ -19,7 +19,7 @@ from .data import (
     read_idx as read_idx,
 )
 from .fitting.entry import fit as fit
-from .fitting.result import Fit as Fit, load as load
+from .fitting.results.fit import Fit as Fit, load as load
 from .gradients import (
     Adjoint as Adjoint,
     Backprop as Backprop,

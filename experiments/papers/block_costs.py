@@ -99,7 +99,7 @@ def sweep_depths(field: Field, states: Array, depths: Sequence[int]) -> dict[str
 
 
 def plot_memory(depths: Sequence[int], sweep: Mapping[str, list[int]]) -> "Figure":
-    from neuralode.fitting.plotting import plot_curves
+    from neuralode.fitting.results.plotting import plot_curves
 
     curves = {method: (depths, np.divide(sizes, 1e6)) for method, sizes in sweep.items()}
     figure = plot_curves(curves, "layers, or Euler steps", "memory for one batch's gradient (MB)")

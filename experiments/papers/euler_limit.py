@@ -91,7 +91,7 @@ class EulerLimit(Task):
         }
 
     def figures(self, params: Mapping[str, PyTree]) -> dict[str, "Figure"]:
-        from neuralode.fitting.plotting import plot_curves
+        from neuralode.fitting.results.plotting import plot_curves
 
         blocks = {**params, "untrained": self.objective.params}
         curves = {

@@ -56,7 +56,7 @@ def metrics_writer(folder: Path, tensorboard: bool) -> Iterator[Any]:
 
 
 def curve_figures(histories: Mapping[str, History]) -> dict[str, "Figure"]:
-    from neuralode.fitting.plotting import plot_curves
+    from neuralode.fitting.results.plotting import plot_curves
 
     tables = {method: metrics_table(history) for method, history in histories.items()}
     by_step = {method: (table.index, table["loss"]) for method, table in tables.items()}

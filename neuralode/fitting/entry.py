@@ -8,7 +8,7 @@ from typing import Any
 from neuralode.data import Dataset
 from neuralode.fitting.defaults import as_begun
 from neuralode.fitting.objective import pose
-from neuralode.fitting.result import Fit
+from neuralode.fitting.results.fit import Fit
 from neuralode.fitting.study import Study
 from neuralode.settings.fitting import FitSettings
 from neuralode.settings.training import FULL_BATCH, solve_options

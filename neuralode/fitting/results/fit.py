@@ -10,11 +10,12 @@ from jaxtyping import PyTree
 from numpy.typing import ArrayLike
 
 from neuralode.data import Dataset
-from neuralode.fitting import saving, simulation, split
-from neuralode.fitting.estimates import Estimates
+from neuralode.fitting import split
 from neuralode.fitting.model.scaling import pace
-from neuralode.fitting.scores import Score, score_rows
-from neuralode.fitting.simulation import Subjects
+from neuralode.fitting.results import saving, simulation
+from neuralode.fitting.results.estimates import Estimates
+from neuralode.fitting.results.scores import Score, score_rows
+from neuralode.fitting.results.simulation import Subjects
 from neuralode.fitting.study import Study
 from neuralode.fitting.windows import segments
 from neuralode.settings.validation import SettingsError, find_name
@@ -132,7 +133,7 @@ class Fit(Estimates):
 
         `kind` is "fit", "residuals", "predicted" (against measured), "field" or "learned_term".
         """
-        from neuralode.fitting.plotting import PLOTS  # Matplotlib is slow to import
+        from neuralode.fitting.results.plotting import PLOTS  # Matplotlib is slow to import
 
         draw = list(PLOTS.values())[find_name(kind, PLOTS, "a kind of plot")]
         figure = draw({"fit": self})

@@ -14,8 +14,8 @@ from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
 from neuralode.data import Dataset
-from neuralode.fitting.estimates import Estimates
-from neuralode.fitting.simulation import USUAL_TIMES, Course, at_rows, at_times
+from neuralode.fitting.results.estimates import Estimates
+from neuralode.fitting.results.simulation import USUAL_TIMES, Course, at_rows, at_times
 from neuralode.fitting.split import leading_rows
 from neuralode.training.compiling import jit_for_one_use
 from neuralode.training.jacobian import flatten

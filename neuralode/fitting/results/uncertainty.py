@@ -9,7 +9,7 @@ from jaxtyping import PyTree
 from scipy import sparse, special
 
 from neuralode.fitting.objective import emphasis, whole_series
-from neuralode.fitting.prediction import Predictor
+from neuralode.fitting.results.prediction import Predictor
 from neuralode.fitting.study import Study
 from neuralode.settings.training import solve_options
 from neuralode.training.jacobian import flatten, linearise, unflatten

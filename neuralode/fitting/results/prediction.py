@@ -10,9 +10,10 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from neuralode.data import Dataset
-from neuralode.fitting import new_series, preparing, simulation
+from neuralode.fitting import preparing
 from neuralode.fitting.model.states import first_measurements
-from neuralode.fitting.simulation import Subjects
+from neuralode.fitting.results import new_series, simulation
+from neuralode.fitting.results.simulation import Subjects
 from neuralode.fitting.study import Study
 from neuralode.settings.validation import SettingsError, find_name
 from neuralode.training.compiling import fresh

@@ -10,7 +10,7 @@ from jaxtyping import PyTree
 from neuralode.data import Dataset, from_arrays
 from neuralode.fitting import preparing
 from neuralode.fitting.model.states import first_measurements
-from neuralode.fitting.simulation import Subjects, at_times
+from neuralode.fitting.results.simulation import Subjects, at_times
 from neuralode.fitting.study import Study
 from neuralode.settings.validation import SettingsError, find_name
 

@@ -7,10 +7,10 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import PyTree
 
-from neuralode.fitting import uncertainty
 from neuralode.fitting.defaults import SMALL_MODEL
 from neuralode.fitting.objective import pose
-from neuralode.fitting.prediction import Predictor
+from neuralode.fitting.results import uncertainty
+from neuralode.fitting.results.prediction import Predictor
 from neuralode.fitting.study import Study
 from neuralode.settings.validation import SettingsError
 from neuralode.storage.archive import pack

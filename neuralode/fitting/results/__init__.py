@@ -1,0 +1,1 @@
+"""What a fitted model gives: predictions, uncertainty, scores, plots and its file."""
