@@ -44,6 +44,7 @@ class Evidence(NamedTuple):
 
     tightening: PerSample
     excursion: States  # the farthest that each component came from y0
+    full_steps: PerSample  # how many used up their tolerance
     error: PerSample  # estimated, in rtol; zero for a solve taken on trust
     t_accurate: PerSample
 
@@ -128,8 +129,8 @@ def _solve_once(
     excursion = state.excursion
     if state.noise is not None:  # a component that is only noise counts as large beside that
         excursion += state.noise * (problem.end / (LEAST_SIZE * bound_rtol(problem)))[:, None]
-    evidence = Evidence(problem.tightening[:, 0], excursion, zero, outcome.t)
     full_steps, _, stretch = state.exposure or (zero, zero, zero)
+    evidence = Evidence(problem.tightening[:, 0], excursion, full_steps, zero, outcome.t)
     # A full step covers about this many time scales.
     length = full_steps * 3 * state_rtol(problem)[:, 0] ** (1 / settings.tableau.error_power)
     usage = jnp.clip((2 * full_steps / (outcome.steps + 1)) ** 2, LEAST_FACTOR, 1)
@@ -211,7 +212,7 @@ def _compared(
     outcome = select(believed & repeated, new.outcome, old.outcome)
     spent = old.outcome.evaluations + repeated * new.outcome.evaluations
     kept = ~believed & (count > 1)  # then the comparison before this one says more
-    error, t_accurate = select(kept, old.evidence[2:], (error, t_accurate))
+    error, t_accurate = select(kept, old.evidence[-2:], (error, t_accurate))
     evidence = select(
         repeated, new.evidence._replace(error=error, t_accurate=t_accurate), old.evidence
     )

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from neuralode.core.solution import Status
+from neuralode.gradients.adjoint.estimates import FEW_PARAMETERS
 from neuralode.gradients.adjoint.stepper import AdjointState
 from neuralode.gradients.adjoint.yardstick import Yardstick
 from neuralode.stepping import global_error as forward
@@ -21,6 +22,9 @@ from neuralode.stepping.record import Record
 # Errors in units of rtol. A pass is taken on trust if its steps' errors, and the trajectory's, sum
 # to less than the first once they are multiplied by the cancellation.
 TRUSTED, AIM, BOUND = 20.0, 10.0, 50.0
+# Where the forward steps do not resolve the costate, one that is far too long can pass by chance. A
+# small model's pass is repeated if it spent this much of its tolerance for each full forward step.
+UNAIDED, LEAST_SPENT = 1.5, 0.02
 NEGLIGIBLE = 1e-6  # beside the loss at its peak: a gradient that has died away is not chased
 MOST_PASSES = 5  # by then the tolerances have fallen by up to ten decades
 
@@ -46,12 +50,15 @@ def pull_back_controlled(
     """Repeat `pull_back(tightening, record)`, which sets out from `start`, until it is believed."""
     problem = yardstick.problem
     rtol, one = forward.bound_rtol(problem), jnp.ones((), problem.y0.dtype)
+    sizes = (problem.batch.entries(x, i) for i, x in enumerate(start.state.gradient) if x is not None)
+    few = sum(sizes) <= FEW_PARAMETERS
 
     def first(new: Pass) -> Verdict:
         risk = (new.state.spent + evidence.error) * yardstick.worst(
             new.state.scales, new.state[:2], new.state.scales
         )
-        doubtful = (risk > TRUSTED) & (new.progress.status == Status.OK)
+        unaided = few & (new.state.spent > UNAIDED * evidence.full_steps + LEAST_SPENT)
+        doubtful = ((risk > TRUSTED) | unaided) & (new.progress.status == Status.OK)
         return Verdict(new, doubtful, jnp.where(doubtful.any(), forward.FIRST_FACTOR, one))
 
     def compared(verdict: Verdict, new: Pass, factor: Array, may_repeat: Array) -> Verdict:
