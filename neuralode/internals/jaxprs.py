@@ -13,6 +13,7 @@ from jaxtyping import Array
 Rule = Callable[[int, JaxprEqn, list[Array]], Sequence[Array] | None]
 
 CALLS = ("jit", "closed_call", "remat2")
+APPROXIMATED = ("tanh", "logistic", "erf", "exp", "expm1", "log", "sin", "cos", "sqrt", "rsqrt")
 MOST_UNROLLED = 20_000  # equations that one scan may grow to
 
 
@@ -54,6 +55,21 @@ def run(program: Any, arguments: Sequence[Array], rule: Rule) -> list[Array]:
             outputs = run_equation(jaxpr, equation, inputs)
         values.update(zip(equation.outvars, outputs))
     return list(map(read, jaxpr.outvars))
+
+
+def misrounded(function: Callable[[], Any], error: Array) -> Any:
+    """`function()`, with a relative `error` in every function that the hardware only approximates."""
+    closed, shapes = jax.make_jaxpr(function, return_shape=True)()
+
+    def rule(position: int, equation: JaxprEqn, inputs: list[Array]) -> Sequence[Array] | None:
+        name, params = equation.primitive.name, equation.params
+        if name in CALLS:
+            return run(params.get("jaxpr") or params["call_jaxpr"], inputs, rule)
+        if name not in APPROXIMATED:
+            return None
+        return [x + x * error.astype(x.dtype) for x in run_equation(closed.jaxpr, equation, inputs)]
+
+    return jax.tree.unflatten(jax.tree.structure(shapes), run(closed, (), rule))
 
 
 def flattened(source: ClosedJaxpr, wanted: Callable[[JaxprEqn], bool]) -> ClosedJaxpr:

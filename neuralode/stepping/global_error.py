@@ -24,15 +24,16 @@ from neuralode.stepping.windows import WINDOW_BYTES, empty_window, run
 
 # A solve is taken on trust up to this length, in the time scales that its steps resolve, and up to
 # this logarithm of the stretching of errors.
-TRUSTED_LENGTH, TRUSTED_STRETCH = 8.0, 3.0
+TRUSTED_LENGTH, TRUSTED_STRETCH = 16.0, 3.0
+LOOSE_RTOL = 1e-3  # steps looser than this are not in proportion to it, and count as no longer
 # Errors in units of rtol. A result is given up as inaccurate beyond the bound. The aim is lower,
 # and falls with the length, because a derivative magnifies an error in phase by about that.
-BOUND, AIM, LEAST_AIM = 50.0, 8.0, 0.1
+BOUND, AIM, LEAST_AIM = 50.0, 8.0, 0.4
 LEAST_SIZE = 0.1  # of a component's range: near zero, errors are measured against this
-FIRST_FACTOR, LEAST_FACTOR = 1 / 16, 1e-3  # by which one repeat tightens the tolerances
+FIRST_FACTOR, LEAST_FACTOR = 1 / 16, 1e-2  # by which one repeat tightens the tolerances
 TIGHTEST = 16  # rtol, in roundings; below this, rounding sets the error
 LOOSEST_BOUND = 100  # roundings that stand for rtol in the bound, if the user's is smaller
-HOPELESS = 0.03  # accurate for this part of the span after two repeats, it never will be for all
+HOPELESS = 0.03  # accurate for this part of the span after three repeats, it never will be for all
 # Two solves can part and meet again, so a few components are also compared at these parts of the
 # span. They say when accuracy was lost.
 MARKS, MARKED_COMPONENTS = 0.8 ** np.arange(31, -1, -1), 8
@@ -132,7 +133,8 @@ def _solve_once(
     full_steps, _, stretch = state.exposure or (zero, zero, zero)
     evidence = Evidence(problem.tightening[:, 0], excursion, full_steps, zero, outcome.t)
     # A full step covers about this many time scales.
-    length = full_steps * 3 * state_rtol(problem)[:, 0] ** (1 / settings.tableau.error_power)
+    rtol = state_rtol(problem.replace(rtol=jnp.minimum(problem.rtol, LOOSE_RTOL)))
+    length = full_steps * 3 * rtol[:, 0] ** (1 / settings.tableau.error_power)
     usage = jnp.clip((2 * full_steps / (outcome.steps + 1)) ** 2, LEAST_FACTOR, 1)
     solved = Solved(outcome, evidence, marks, on_event, length, stretch, usage)
     return solved, checkpoints and Record(window, checkpoints)
@@ -169,7 +171,7 @@ def can_tighten(problem: Problem) -> Bool[Array, " samples"]:
 
 def finer_error(difference: Array, factor: Array) -> Array:
     """The error left in the tighter of two solves. Proportionality is rough, so this is wary."""
-    return difference * jnp.clip(4 * factor, 0.02, 1)
+    return difference * jnp.minimum(4 * factor, 1)
 
 
 def _compared(
@@ -219,7 +221,7 @@ def _compared(
 
     tighter = problem.tightened(new.evidence.tightening)
     aim = jnp.maximum(AIM * jnp.minimum(TRUSTED_LENGTH / new.length, 1), LEAST_AIM)
-    hopeless = (count > 1) & (t_accurate < HOPELESS * problem.end)
+    hopeless = (count > 2) & (t_accurate < HOPELESS * problem.end)
     again = repeated & (status == Status.OK) & (error > aim) & can_tighten(tighter) & ~hopeless
     factor = jnp.where(again, next_factor(tighter, aim / (4 * error), new.usage), 1)
     return new._replace(outcome=outcome._replace(evaluations=spent), evidence=evidence), factor

@@ -29,12 +29,13 @@ class Seed(NamedTuple):
     y0_bar: Array  # from the saves at the start, unscaled
     last: Array  # per sample, the index of the last save that the loss uses
     start: Array  # per sample, the time from which the costate is not zero
+    y0_wanted: bool  # whether the gradient in y0 will be used
     poisoned: (
         Array  # per sample, whether a cotangent was not finite or the solve should have raised
     )
 
 
-def make_seed(problem: Problem, outcome: Outcome, ys_bar: Array) -> Seed:
+def make_seed(problem: Problem, outcome: Outcome, ys_bar: Array, y0_wanted: bool) -> Seed:
     y0_bar = select(problem.ts == 0, ys_bar, 0).sum(axis=1)
     # Saves that a failed solve never reached are constants, whatever the loss sends back for them.
     ys_bar = select((problem.ts > 0) & (problem.ts <= outcome.t[:, None]), ys_bar, 0)
@@ -47,7 +48,9 @@ def make_seed(problem: Problem, outcome: Outcome, ys_bar: Array) -> Seed:
         start = jnp.where((start > 0) & (outcome.status == Status.OK), outcome.t, start)
     # Scaling keeps tiny and huge losses clear of underflow and overflow.
     scale = jnp.where(size.max() > 0, size.max(), 1)
-    return Seed(select(~poisoned, ys_bar / scale, 0), scale, y0_bar, last, start, poisoned)
+    return Seed(
+        select(~poisoned, ys_bar / scale, 0), scale, y0_bar, last, start, y0_wanted, poisoned
+    )
 
 
 def check_reversible(problem: Problem, params: ParamsOrNone) -> None:

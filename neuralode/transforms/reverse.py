@@ -88,7 +88,7 @@ def _solve_backward(
     backward.check_reversible(problem, wanted.of(problem).params)
 
     def pull_back(problem: Problem, record: Any, rows: tuple[Outcome, Array]) -> tuple:
-        seed = backward.make_seed(problem, *rows)
+        seed = backward.make_seed(problem, *rows, y0_wanted=wanted.y0 is not None)
         problem = backward.with_stand_ins(problem, seed.last > 0)
         params = wanted.of(problem).params
         progress, found = settings.gradient.backward_pass(problem, settings, params, record, seed)

@@ -26,7 +26,7 @@ TRUSTED, AIM, BOUND = 20.0, 10.0, 50.0
 # small model's pass is repeated if it spent this much of its tolerance for each full forward step.
 UNAIDED, LEAST_SPENT = 1.5, 0.02
 NEGLIGIBLE = 1e-6  # beside the loss at its peak: a gradient that has died away is not chased
-MOST_PASSES = 5  # by then the tolerances have fallen by up to ten decades
+MOST_PASSES = 6  # by then the tolerances have fallen by up to ten decades
 
 
 class Pass(NamedTuple):
@@ -50,7 +50,9 @@ def pull_back_controlled(
     """Repeat `pull_back(tightening, record)`, which sets out from `start`, until it is believed."""
     problem = yardstick.problem
     rtol, one = forward.bound_rtol(problem), jnp.ones((), problem.y0.dtype)
-    sizes = (problem.batch.entries(x, i) for i, x in enumerate(start.state.gradient) if x is not None)
+    sizes = (
+        problem.batch.entries(x, i) for i, x in enumerate(start.state.gradient) if x is not None
+    )
     few = sum(sizes) <= FEW_PARAMETERS
 
     def first(new: Pass) -> Verdict:

@@ -53,7 +53,7 @@ class Adjoint(ReverseMode):
         evidence, trajectory, ys = record
         peak = peak_of(problem, evidence.excursion)
         state_size = peak + problem.atol / problem.rtol
-        yardstick = Yardstick.of(problem, state_size, ys, seed.ys_bar)
+        yardstick = Yardstick.of(problem, state_size, ys, seed)
         control = self.control or (Normwise() if problem.system.many_kinks else Entrywise())
 
         # No gradient is taken through a part of the trajectory that is not accurate.

@@ -10,6 +10,7 @@ from neuralode.core.batch import along, select
 from neuralode.core.problem import PerSample, Problem, States
 from neuralode.gradients.adjoint.error_control import LEAST_SLACK, Estimate, StepErrors
 from neuralode.gradients.adjoint.estimates import FEW_PARAMETERS, Differences
+from neuralode.internals.jaxprs import misrounded
 from neuralode.stepping.tolerance import DECAY, nudged
 from neuralode.transforms.method import ParamsOrNone
 
@@ -86,9 +87,14 @@ class Scales(NamedTuple):
         ParamsOrNone the state and the costate by a rounding or two shows how much of it is."""
 
         def pulled(roundings: Array) -> ParamsOrNone:
-            moved = nudged(y, roundings * problem.eps)
-            _, pullback = jax.vjp(lambda p: problem.with_params(p).slope(t, moved), params)
-            return pullback(h[:, None] * nudged(costate, 2 * roundings * problem.eps))[0]
+            error = roundings * problem.eps
+
+            def gradient() -> ParamsOrNone:
+                moved = nudged(y, error)
+                _, pullback = jax.vjp(lambda p: problem.with_params(p).slope(t, moved), params)
+                return pullback(h[:, None] * nudged(costate, 2 * error))[0]
+
+            return misrounded(gradient, error / 2)
 
         few = sum(x.size for x in jax.tree.leaves(params)) <= FEW_PARAMETERS
         samples = jax.lax.map(pulled, jnp.array(NUDGES if few else NUDGES[:2], y.dtype))

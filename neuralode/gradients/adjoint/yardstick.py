@@ -12,6 +12,7 @@ from neuralode.core.batch import along
 from neuralode.core.problem import PerSample, Problem, States
 from neuralode.gradients.adjoint.error_control import norm, ratio
 from neuralode.stepping.control import largest
+from neuralode.transforms.backward import Seed
 from neuralode.transforms.method import ParamsOrNone
 
 LEAST_SIZE = 0.03  # of its natural size: an entry near zero is measured against this
@@ -24,12 +25,14 @@ class Yardstick(NamedTuple):
     state_size: States
     loss_at_saves: PerSample  # the loss's size, from the state as saved
     loss_at_peaks: PerSample  # and from its peaks, which is never less
+    y0_wanted: bool
 
     @classmethod
-    def of(cls, problem: Problem, state_size: States, ys: Array, ys_bar: Array) -> "Yardstick":
+    def of(cls, problem: Problem, state_size: States, ys: Array, seed: Seed) -> "Yardstick":
+        ys_bar = seed.ys_bar
         at_saves = jnp.sum(jnp.abs(ys_bar * ys), axis=(1, 2), where=ys_bar != 0)
         at_peaks = jnp.sum(jnp.abs(ys_bar).sum(axis=1) * state_size, axis=1)
-        return cls(problem, state_size, at_saves, at_peaks)
+        return cls(problem, state_size, at_saves, at_peaks, seed.y0_wanted)
 
     def least_sizes(self, seen: Entries, wary: bool = True) -> Entries:
         """A save or an input may be small only by chance. To be `wary` is to allow for that, and so
@@ -59,7 +62,7 @@ class Yardstick(NamedTuple):
                 return ratio(norm(amount, axes), norm(size, axes))
             return ratio(amount, size)
 
-        worst = largest(part(amounts[0], result[0], least[0], (1,)))
+        worst = largest(part(amounts[0], result[0], least[0], (1,)) * self.y0_wanted)
         for i, own in enumerate(zip(amounts[1], result[1], least[1])):
             if own[0] is not None:
                 amount, value, size = cast(tuple[Array, ...], own)
