@@ -203,6 +203,7 @@ def lookup_times(found: Comparisons, params: Sequence[Array]) -> list[Array]:
 
 SCALAR_RULES: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "pow")},
+    **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge")},
     **{name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "sqrt", "tanh", "sin")},
     **dict.fromkeys(REARRANGEMENTS, lambda x: x),
     **{"div": np.divide, "abs": abs, "max": max, "min": min, "square": np.square},

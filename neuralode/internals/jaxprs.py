@@ -81,9 +81,9 @@ def flattened(source: ClosedJaxpr, wanted: Callable[[JaxprEqn], bool]) -> Closed
     def inline(position: int, equation: JaxprEqn, inputs: list[Array]) -> Sequence[Array] | None:
         name, params = equation.primitive.name, equation.params
         if name == "custom_jvp_call" and params["call_jaxpr"].jaxpr.debug_info.func_name == "relu":
-            return [jnp.where(inputs[0] <= 0, 0, inputs[0])]
+            return [jax.lax.select(inputs[0] <= 0, jax.lax.full_like(inputs[0], 0), inputs[0])]
         if name == "clamp":
-            return [jnp.clip(inputs[1], inputs[0], inputs[2])]
+            return [jax.lax.min(jax.lax.max(inputs[1], inputs[0]), inputs[2])]
         if wanted(equation):
             return None
         if name in CALLS:

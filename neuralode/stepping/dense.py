@@ -26,6 +26,11 @@ class Crossing(NamedTuple):
     sides: Sides
 
     @property
+    def abrupt(self) -> Bool[Array, " samples"]:
+        """Whether the state or the field jumps here."""
+        return self.fired.any(axis=1) | (self.sides.switch >= 0)
+
+    @property
     def modes(self) -> Float[Array, "samples switches"]:
         """Those in which the step was taken."""
         return jnp.where(self.freed[:, None], jnp.nan, self.sides.modes_before)

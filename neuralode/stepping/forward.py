@@ -126,10 +126,10 @@ class ForwardStepper:
             y, exposure = step.points[-1], state.exposure
             if exposure is not None:
                 stretch = stretching(tableau, stages, peak)
-                if step.crossing is not None:
-                    abrupt = step.crossing.fired.any(axis=1) | (step.crossing.sides.switch >= 0)
-                    stretch += CROSSING_STRETCH * abrupt
-                exposure = exposure.after(local.ratio, stretch)
+                abrupt = False if step.crossing is None else step.crossing.abrupt
+                exposure = exposure.after(
+                    jnp.maximum(local.ratio, abrupt), stretch + CROSSING_STRETCH * abrupt
+                )
             moved = ForwardState(
                 cross_surfaces(self.problem, step.end, y, step.crossing),
                 None if state.slope is None else slopes[tableau.end_stage or 0],

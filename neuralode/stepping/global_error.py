@@ -23,8 +23,8 @@ from neuralode.stepping.tolerance import state_rtol
 from neuralode.stepping.windows import WINDOW_BYTES, empty_window, run
 
 # A solve is taken on trust up to this length, in the time scales that its steps resolve, and up to
-# this logarithm of the stretching of errors.
-TRUSTED_LENGTH, TRUSTED_STRETCH = 16.0, 3.0
+# this product of its length and the factor by which it stretches errors.
+TRUSTED_LENGTH, TRUSTED_STRETCH = 12.0, 30.0
 LOOSE_RTOL = 1e-3  # steps looser than this are not in proportion to it, and count as no longer
 # Errors in units of rtol. A result is given up as inaccurate beyond the bound. The aim is lower,
 # and falls with the length, because a derivative magnifies an error in phase by about that.
@@ -149,7 +149,8 @@ def _marked(states: Array) -> Array:
 
 
 def _is_doubtful(solved: Solved) -> Bool[Array, " samples"]:
-    trusted = (solved.length <= TRUSTED_LENGTH) & (solved.stretch <= TRUSTED_STRETCH)
+    stretched = jnp.maximum(solved.length, 1) * jnp.exp(solved.stretch)
+    trusted = (solved.length <= TRUSTED_LENGTH) & (stretched <= TRUSTED_STRETCH)
     return ~trusted & (solved.outcome.status == Status.OK)
 
 

@@ -14,9 +14,9 @@ from neuralode.core.tableau import Tableau
 # an equilibrium grow until the state jitters at rtol * |y|, and gradients integrate that jitter.
 MOTION_WEIGHT = 10
 ROUNDING_UNITS = 100  # motion below this many roundings of the state cannot be measured
-# Gradients magnify the state's error. The worst of 1,024 components leaves room for that by
-# itself; a smaller state gets a margin, of at most this much.
-MOST_MARGIN = 10
+# Gradients magnify the state's error. The worst of this many components leaves room for that by
+# itself. A smaller state gets a margin, of the square root of the ratio.
+LARGE_STATE = 1024
 DECAY = 1e-12  # a component is followed down to this part of its peak, and not on to underflow
 SHORTEST_STEP = 100  # in roundings of the time: here shrinking must stop, as at a square root
 # In this first part of the span, a component that rises from zero faster than linearly will soon
@@ -26,7 +26,7 @@ NUDGE = 16  # roundings by which the state is moved, to see how much of a slope 
 
 
 def state_rtol(problem: Problem) -> Float[Array, "samples 1"]:
-    return problem.rtol * min(max((problem.y0.shape[1] / 1024) ** 0.5, 1 / MOST_MARGIN), 1)
+    return problem.rtol * min(problem.y0.shape[1] / LARGE_STATE, 1) ** 0.5
 
 
 def floor(problem: Problem, peak: States) -> States:

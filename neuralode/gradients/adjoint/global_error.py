@@ -18,6 +18,7 @@ from neuralode.gradients.adjoint.yardstick import Yardstick
 from neuralode.stepping import global_error as forward
 from neuralode.stepping.loop import Progress
 from neuralode.stepping.record import Record
+from neuralode.stepping.tolerance import state_rtol
 
 # Errors in units of rtol. A pass is taken on trust if its steps' errors, and the trajectory's, sum
 # to less than the first once they are multiplied by the cancellation.
@@ -25,6 +26,7 @@ TRUSTED, AIM, BOUND = 20.0, 10.0, 50.0
 # Where the forward steps do not resolve the costate, one that is far too long can pass by chance. A
 # small model's pass is repeated if it spent this much of its tolerance for each full forward step.
 UNAIDED, LEAST_SPENT = 1.5, 0.02
+LONG_STEPS = 2  # at a loose tolerance, a step errs by up to this much more than its estimate
 NEGLIGIBLE = 1e-6  # beside the loss at its peak: a gradient that has died away is not chased
 MOST_PASSES = 6  # by then the tolerances have fallen by up to ten decades
 
@@ -56,9 +58,17 @@ def pull_back_controlled(
     few = sum(sizes) <= FEW_PARAMETERS
 
     def first(new: Pass) -> Verdict:
-        risk = (new.state.spent + evidence.error) * yardstick.worst(
-            new.state.scales, new.state[:2], new.state.scales
+        # The costate shows what the trajectory's local errors have done to the loss.
+        local = (
+            LONG_STEPS
+            * evidence.full_steps
+            * evidence.tightening
+            * state_rtol(problem)[:, 0]
+            / rtol
         )
+        trajectory = evidence.error + local * yardstick.magnification(new.state.scales.costate)
+        cancellation = yardstick.worst(new.state.scales, new.state[:2], new.state.scales)
+        risk = (new.state.spent + trajectory) * cancellation
         unaided = few & (new.state.spent > UNAIDED * evidence.full_steps + LEAST_SPENT)
         doubtful = ((risk > TRUSTED) | unaided) & (new.progress.status == Status.OK)
         return Verdict(new, doubtful, jnp.where(doubtful.any(), forward.FIRST_FACTOR, one))

@@ -52,8 +52,7 @@ class Adjoint(ReverseMode):
     ) -> tuple[Progress, Differentiated]:
         evidence, trajectory, ys = record
         peak = peak_of(problem, evidence.excursion)
-        state_size = peak + problem.atol / problem.rtol
-        yardstick = Yardstick.of(problem, state_size, ys, seed)
+        yardstick = Yardstick.of(problem, evidence.excursion, ys, seed)
         control = self.control or (Normwise() if problem.system.many_kinks else Entrywise())
 
         # No gradient is taken through a part of the trajectory that is not accurate.

@@ -12,10 +12,12 @@ from neuralode.core.batch import along
 from neuralode.core.problem import PerSample, Problem, States
 from neuralode.gradients.adjoint.error_control import norm, ratio
 from neuralode.stepping.control import largest
+from neuralode.stepping.forward import peak_of
 from neuralode.transforms.backward import Seed
 from neuralode.transforms.method import ParamsOrNone
 
 LEAST_SIZE = 0.03  # of its natural size: an entry near zero is measured against this
+LEAST_SWING = 3e-3  # of its size, for a component at rest
 
 Entries = tuple[States, ParamsOrNone]  # like the costate and the gradient
 
@@ -23,16 +25,24 @@ Entries = tuple[States, ParamsOrNone]  # like the costate and the gradient
 class Yardstick(NamedTuple):
     problem: Problem
     state_size: States
+    swing: States  # the same, but for a component that only moves about a large mean
     loss_at_saves: PerSample  # the loss's size, from the state as saved
-    loss_at_peaks: PerSample  # and from its peaks, which is never less
+    loss_at_peaks: PerSample  # and from its whole swing, which is never less
     y0_wanted: bool
 
     @classmethod
-    def of(cls, problem: Problem, state_size: States, ys: Array, seed: Seed) -> "Yardstick":
-        ys_bar = seed.ys_bar
-        at_saves = jnp.sum(jnp.abs(ys_bar * ys), axis=(1, 2), where=ys_bar != 0)
-        at_peaks = jnp.sum(jnp.abs(ys_bar).sum(axis=1) * state_size, axis=1)
-        return cls(problem, state_size, at_saves, at_peaks, seed.y0_wanted)
+    def of(cls, problem: Problem, excursion: States, ys: Array, seed: Seed) -> "Yardstick":
+        peak, given = peak_of(problem, excursion), problem.atol / problem.rtol
+        swing, weights = jnp.maximum(excursion, LEAST_SWING * peak) + given, jnp.abs(seed.ys_bar)
+        at_saves = jnp.sum(weights * jnp.fmin(jnp.abs(ys), swing[:, None]), axis=(1, 2))
+        at_peaks = jnp.sum(weights.sum(axis=1) * swing, axis=1)
+        return cls(problem, peak + given, swing, at_saves, at_peaks, seed.y0_wanted)
+
+    def magnification(self, costate_peak: States) -> PerSample:
+        """The most that a relative error in the state has changed the loss by, relatively."""
+        return ratio(jnp.sum(costate_peak * self.swing, axis=1), self.loss_at_peaks) * (
+            self.loss_at_peaks > 0
+        )
 
     def least_sizes(self, seen: Entries, wary: bool = True) -> Entries:
         """A save or an input may be small only by chance. To be `wary` is to allow for that, and so

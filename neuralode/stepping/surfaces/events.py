@@ -129,8 +129,8 @@ def _found(problem: Problem, step: Step, slope: States, watch: Watch, wanted: Ar
     fired = met & ((directions == 0) | (directions == -side))
     # Widen the bracket, so that a field with a hidden threshold here is seen from the proper sides.
     y = select(cut, step(after.t), y1)
-    t_back, y_back = select(fired.any(axis=1), (before.t - after.t, step(before.t) - y), (0, 0))
-    y -= y_back
+    t_back, y_back = select(cut, (before.t - after.t, step(before.t) - y), (0, 0))
+    y -= select(fired.any(axis=1), y_back, 0)
     # No step follows the last one, so an event that stops the solve there must act just before.
     stops = (fired & np.array([rule.stops for rule in system.events], bool)).any(axis=1)
     end = jnp.where(stops & (after.t == problem.end), jnp.nextafter(after.t, 0), after.t)

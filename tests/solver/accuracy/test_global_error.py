@@ -72,6 +72,26 @@ def test_chaos_returns_and_says_how_far_it_is_accurate(x64):
     np.testing.assert_allclose(solution.ys[: len(kept)], right.y.T, rtol=0.1, atol=0.3)
 
 
+@pytest.mark.parametrize(
+    "start",
+    [(0, 6.2), (302, 0), *(pytest.param(x, marks=pytest.mark.slow) for x in [(2, 0), (3.1, 0)])],
+)
+def test_spans_around_the_longest_that_is_taken_on_trust(start, x64):
+    centre = 300 * (start[0] > 10)
+
+    def sweep(rtol):
+        def last(g, span):
+            field = lambda t, y: jnp.array([y[1], -g * jnp.sin(y[0] - centre)])  # noqa: E731
+            return end(field, start, span, rtol=rtol)[1]
+
+        values, slopes = jax.lax.map(
+            lambda x: jax.value_and_grad(last)(9.81, x), jnp.linspace(0.2, 12, 60)
+        )
+        return jnp.stack([values, 9.81 * slopes])
+
+    assert_right(*map(jax.jit(sweep), (1e-3, 1e-9)))
+
+
 def test_costate_that_oscillates_while_the_state_rests():
     def x(x0):
         return end(lambda t, y: jnp.array([y[1], -y[0]]), jnp.array([x0, 0]), 500)[0]

@@ -12,6 +12,7 @@ import pytest
 from bound import assert_right, end, value_and_log_gradient
 
 from neuralode import Status, solve
+from neuralode.internals.tracing import trace
 
 
 def test_contact_by_relu():
@@ -69,6 +70,33 @@ def test_undeclared_pulse(pulse, area):
 def test_second_derivative_through_a_kink():
     second = jax.jit(jax.grad(jax.grad(lambda a: end(lambda t, y: 1 + jax.nn.relu(y), -a, 2))))
     assert second(1.0) == pytest.approx(np.e, rel=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("function", "jumps"),
+    [
+        *((f, False) for f in (jax.nn.relu, jax.nn.leaky_relu, jax.nn.elu, jax.nn.hard_tanh)),
+        (lambda y: y * (y > 0), False),
+        (lambda y: jnp.where(y > 2.5, y - 2.5, 0), False),
+        (lambda y: jnp.where(y > 0, y, 1), True),
+        (lambda y: jnp.where(y > 2.5, y, 0), True),
+    ],
+)
+def test_kinks_are_told_from_jumps(function, jumps):
+    program, _ = trace(lambda t, y: function(y), 0.0, jnp.ones(2))
+    assert {site.jumps for site in program.comparisons.sites} == {jumps}
+
+
+def test_contact_whose_force_has_no_value_beyond_it(x64):
+    def height(k):
+        def field(t, y):
+            depth = jnp.where(y[0] < 0, -y[0], 0)
+            return jnp.array([y[1], k * depth**1.5 + 0.5 * (y[0] < 0) - 9.81])
+
+        return end(field, [1, 0], 0.8, rtol=1e-9)[0]
+
+    right = (height(5001.0) - height(4999.0)) / 2
+    assert jax.grad(height)(5000.0) == pytest.approx(float(right), rel=1e-3)
 
 
 def test_dry_friction_is_loud():
@@ -132,4 +160,4 @@ def test_wide_relu_network_in_the_norm_and_cheaply():
         assert np.linalg.norm(got - right) < 0.1 * np.linalg.norm(right)
     jax.effects_barrier()
     work = {x.phase: x.evaluations for x in passes}
-    assert work["backward"] <= 4 * work["forward"]
+    assert work["backward"] <= 4 * work["forward"] < 64 * 400  # its kinks are not located

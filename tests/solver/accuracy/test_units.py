@@ -90,6 +90,19 @@ def test_chain_that_starts_empty():
     np.testing.assert_allclose(value_and_log_gradient(last, 1.0), [right, 3 * right], rtol=1e-2)
 
 
+def test_saturated_units_do_not_stall_the_backward_pass():
+    def loss(weights):
+        solution = solve(
+            lambda t, y: jnp.tanh(weights * y).mean(), 3.0, [0, 6], rtol=1e-5, monitor=passes.append
+        )
+        return solution.ys[-1]
+
+    passes = []
+    assert np.all(jax.grad(loss)(jnp.linspace(0.1, 3, 200)) >= 0)
+    jax.effects_barrier()
+    assert max(work.steps for work in passes) < 100
+
+
 def test_slope_and_gradient_that_are_only_rounding_noise():
     def loss(p):
         def field(t, y):
