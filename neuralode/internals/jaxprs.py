@@ -58,7 +58,7 @@ def run(program: Any, arguments: Sequence[Array], rule: Rule) -> list[Array]:
 
 
 def misrounded(function: Callable[[], Any], error: Array) -> Any:
-    """`function()`, with a relative `error` in every function that the hardware only approximates."""
+    """`function()`, with a relative `error` in each function that is only approximated."""
     closed, shapes = jax.make_jaxpr(function, return_shape=True)()
 
     def rule(position: int, equation: JaxprEqn, inputs: list[Array]) -> Sequence[Array] | None:

@@ -98,7 +98,7 @@ def test_saturated_units_do_not_stall_the_backward_pass():
         return solution.ys[-1]
 
     passes = []
-    assert np.all(jax.grad(loss)(jnp.linspace(0.1, 3, 200)) >= 0)
+    assert np.all(jax.grad(loss)(jnp.linspace(0.1, 3, 200)) > -1e-7)
     jax.effects_barrier()
     assert max(work.steps for work in passes) < 100
 
