@@ -136,7 +136,7 @@ def _found(problem: Problem, step: Step, slope: States, watch: Watch, wanted: Ar
     end = jnp.where(stops & (after.t == problem.end), jnp.nextafter(after.t, 0), after.t)
 
     modes, switch, sliding = cross_switches(
-        problem, jnp.clip(after.t, *bounds), y, cut, fired.any(axis=1)
+        problem, jnp.clip(after.t, *bounds), step.end - step.start, y, cut, fired.any(axis=1)
     )
     sides = Sides(4 * t_back, 5 * y_back, watch.modes, modes, switch)
     crossing = Crossing(watch.crossings, fired, watch.freed, sides)

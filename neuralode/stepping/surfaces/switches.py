@@ -10,6 +10,7 @@ from neuralode.stepping.jumps import pick
 
 Modes = Float[Array, "samples switches"]
 
+GLANCE = 1e-3  # of the step: how far to follow a slope, to see whether it leaves a surface
 ELSEWHERE = 0.01  # a relative move of everything, to see whether two gaps stay in proportion
 PROPORTIONAL = 1e-3  # how closely they must
 
@@ -31,7 +32,7 @@ def after_jump(problem: Problem, t: PerSample, y: States, modes: Modes) -> Modes
 
 
 def cross_switches(
-    problem: Problem, t: PerSample, y: States, cut: Array, fired: Array
+    problem: Problem, t: PerSample, h: PerSample, y: States, cut: Array, fired: Array
 ) -> tuple[Modes, Counts, Bool[Array, " samples"]]:
     """The modes past a crossing, the discontinuous switch whose surface it is (or -1), and whether
     the new field points straight back through that surface."""
@@ -42,7 +43,7 @@ def cross_switches(
     if not switches.discontinuous.any():
         return select(cut, free_modes(problem, t, y), modes), none, none > 0
 
-    arriving, levels, _ = problem.switched_slope(t, y)
+    arriving, levels, gaps = problem.switched_slope(t, y)
     changed = (levels != modes) & switches.discontinuous & cut[:, None]
     switch = jnp.where(changed.any(axis=1), jnp.argmax(changed, axis=1), -1).astype(jnp.int32)
     # Each surface has its own derivative, so one that is met at the same time waits a step.
@@ -58,10 +59,13 @@ def cross_switches(
     held = problem.replace(modes=jnp.where(waiting, modes, jnp.nan))
     leaving, levels, _ = held.switched_slope(t, y)
 
-    by_t, by_y = jax.grad(lambda *x: pick(problem.switched_slope(*x)[2], switch).sum(), (0, 1))(
-        t, y
-    )
-    before, after = (by_t + jnp.sum(by_y * slope, axis=1) for slope in (arriving, leaving))
+    # By differences, since a field that is only solved need have no derivative.
+    ahead = GLANCE * h
+    before, after = jax.vmap(
+        lambda slope: pick(
+            problem.switched_slope(t + ahead, y + ahead[:, None] * slope)[2] - gaps, switch
+        )
+    )(jnp.stack([arriving, leaving]))
     sliding = (switch >= 0) & jnp.asarray(switches.jumps)[switch] & (before < 0) & (after > 0)
     sliding &= ~fired & ~waiting.any(axis=1)
     return jnp.where(cut[:, None] & ~waiting, levels, modes), switch, sliding

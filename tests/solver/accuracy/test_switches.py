@@ -99,6 +99,15 @@ def test_contact_whose_force_has_no_value_beyond_it(x64):
     assert jax.grad(height)(5000.0) == pytest.approx(float(right), rel=1e-3)
 
 
+def test_switch_in_a_field_that_has_no_derivative():
+    def field(t, y):
+        return jnp.where(
+            y > 0.5, jax.pure_callback(np.negative, y, y, vmap_method="expand_dims"), 0
+        )
+
+    assert end(field, 1.0, 2) == pytest.approx(0.5, rel=1e-4)
+
+
 def test_dry_friction_is_loud():
     def field(t, y):
         return jnp.array([y[1], -y[0] - 0.3 * jnp.sign(y[1])])
