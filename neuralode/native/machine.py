@@ -8,6 +8,7 @@ import pickle
 import queue
 import subprocess
 import sys
+from pathlib import Path
 
 import llvmlite.binding as llvm
 
@@ -47,7 +48,8 @@ def object_code(text: str, optimise: bool) -> bytes:
 def _start_generator() -> subprocess.Popen:
     """It ends when its input closes. In a session of its own, Ctrl-C does not reach it."""
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    # Not all of sys.path, where a user's own file could hide a standard module.
+    environment = os.environ | {"PYTHONPATH": str(Path(llvm.__file__).parents[2])}
     command = [sys.executable, "-P", generator.__file__]
     return subprocess.Popen(command, env=environment, start_new_session=True, **pipes)  # type: ignore[call-overload]
 

@@ -33,7 +33,9 @@ class Adaptive:
         return jnp.where(pieces > 1, t + (limit - t) / pieces, limit)
 
     def next_size(self, planned: Array, taken: Array, error: Array) -> Array:
-        factor = SAFETY * error ** (-1 / self.error_power)
+        factor = SAFETY * error.astype(jnp.float32) ** (
+            -1 / self.error_power
+        )  # a rough one will do
         # Rounding can make a step longer than planned; a rejection must shrink the plan even so.
         size = jnp.minimum(taken, planned) * jnp.clip(factor, LEAST_FACTOR, self.growth)
         # A step that a limit cut short says little against the planned size.

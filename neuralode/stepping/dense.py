@@ -13,7 +13,8 @@ from neuralode.stepping.sums import total
 
 # Save times are visited in chunks, so that work grows with steps plus saves, not their product.
 WRITE_CHUNK = 128
-READ_CHUNK = 64
+LEAST_READ_CHUNK, MOST_READ_CHUNK = 4, 64
+READ_CHUNKS = 8  # in all the saves, since few solves take fewer steps than this
 SHORT_STATE = 32  # up to this size, plain sums are done before a matrix product has started
 
 
@@ -112,15 +113,16 @@ def point_cotangents(
             return [jnp.sum(weight[..., None] * cotangents, axis=1) for weight in weights]
         return list(jnp.einsum("pnk,nkd->pnd", jnp.stack(weights), cotangents, precision="highest"))
 
-    if ts.shape[1] <= READ_CHUNK:
+    size = min(max(ts.shape[1] // READ_CHUNKS, LEAST_READ_CHUNK), MOST_READ_CHUNK)
+    if ts.shape[1] <= 2 * size:
         return pull(ys_bar, ts)
 
     first, stop = (count_before(ts, t[:, 0], inclusive=True) for t in (start, end))
 
     def pull_chunk(chunk: Array, sums: list[Array]) -> list[Array]:
-        index = first[:, None] + chunk * READ_CHUNK + jnp.arange(READ_CHUNK)
+        index = first[:, None] + chunk * size + jnp.arange(size)
         times = jnp.where(index < stop[:, None], pick(ts, index), jnp.inf)
         return list(map(jnp.add, sums, pull(pick(ys_bar, index), times)))
 
     zeros = [jnp.zeros_like(ys_bar[:, 0])] * (degree + 1)
-    return jax.lax.fori_loop(0, -((first - stop).min() // READ_CHUNK), pull_chunk, zeros)
+    return jax.lax.fori_loop(0, -((first - stop).min() // size), pull_chunk, zeros)

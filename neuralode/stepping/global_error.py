@@ -17,7 +17,7 @@ from neuralode.core.batch import select
 from neuralode.core.problem import Outcome, PerSample, Problem, Settings, States
 from neuralode.core.solution import Status
 from neuralode.stepping.dense import Step, write_saves
-from neuralode.stepping.forward import ForwardStepper, Position, begin, finish, peak_of
+from neuralode.stepping.forward import Exposure, ForwardStepper, Position, begin, finish, peak_of
 from neuralode.stepping.record import Checkpoints, Record
 from neuralode.stepping.tolerance import state_rtol
 from neuralode.stepping.windows import WINDOW_BYTES, empty_window, run
@@ -53,10 +53,10 @@ class Evidence(NamedTuple):
 class Solved(NamedTuple):
     outcome: Outcome
     evidence: Evidence
-    marks: Float[Array, "samples marks components"]
+    marks: Float[Array, "samples marks components"]  # NaN while the solve was still trusted
     on_event: Bool[Array, "samples saves"]  # there rounding decides which side a save sees
     length: PerSample
-    stretch: PerSample
+    doubtful: Bool[Array, " samples"]
     usage: PerSample  # the part of their tolerance that the steps used
 
 
@@ -77,7 +77,7 @@ def solve_controlled(
             count == 0,
             lambda: (
                 new,
-                jnp.where(_is_doubtful(new), next_factor(problem, FIRST_FACTOR, new.usage), 1),
+                jnp.where(new.doubtful, next_factor(problem, FIRST_FACTOR, new.usage), 1),
             ),
             lambda: _compared(problem, best, new, factor, count),
         )
@@ -105,7 +105,14 @@ def _solve_once(
         marks, on_event, checkpoints = kept
         if settings.global_control:
             marked = Step(window.start, window.end, tuple(map(_marked, window.points)))
-            marks = write_saves(marks, mark_times, marked, start.progress.t, end.progress.t)
+            needed = _is_doubtful(problem, settings, end.state.exposure) | (
+                problem.tightening[:, 0] < 1
+            )
+            marks = jax.lax.cond(
+                needed.any(),
+                lambda: write_saves(marks, mark_times, marked, start.progress.t, end.progress.t),
+                lambda: marks,
+            )
         if settings.global_control and window.crossing is not None and problem.system.events:
             times = jnp.where(window.crossing.fired.any(axis=2), window.end, jnp.inf)[..., None]
             on_event |= (
@@ -113,8 +120,8 @@ def _solve_once(
             ).any(axis=0)
         return marks, on_event, checkpoints and checkpoints.add(start)
 
-    marks = jnp.zeros_like(mark_times[..., None] * _marked(problem.y0)[:, None])
-    checkpoints = None if budget is None else Checkpoints.empty(position, budget // 2)
+    marks = jnp.full_like(mark_times[..., None] * _marked(problem.y0)[:, None], jnp.nan)
+    checkpoints = None if budget is None else Checkpoints.empty(position, budget // 32)
     window = empty_window(problem, settings, WINDOW_BYTES if budget is None else budget // 2)
     stepper = ForwardStepper(problem, settings, problem.end)
     kept = (marks, problem.ts < 0, checkpoints)
@@ -130,13 +137,13 @@ def _solve_once(
     excursion = state.excursion
     if state.noise is not None:  # a component that is only noise counts as large beside that
         excursion += state.noise * (problem.end / (LEAST_SIZE * bound_rtol(problem)))[:, None]
-    full_steps, _, stretch = state.exposure or (zero, zero, zero)
+    exposure = state.exposure or Exposure(zero, zero, zero)
+    full_steps = exposure.full_steps
     evidence = Evidence(problem.tightening[:, 0], excursion, full_steps, zero, outcome.t)
-    # A full step covers about this many time scales.
-    rtol = state_rtol(problem.replace(rtol=jnp.minimum(problem.rtol, LOOSE_RTOL)))
-    length = full_steps * 3 * rtol[:, 0] ** (1 / settings.tableau.error_power)
     usage = jnp.clip((2 * full_steps / (outcome.steps + 1)) ** 2, LEAST_FACTOR, 1)
-    solved = Solved(outcome, evidence, marks, on_event, length, stretch, usage)
+    doubtful = _is_doubtful(problem, settings, exposure) & (outcome.status == Status.OK)
+    length = _length(problem, settings, exposure)
+    solved = Solved(outcome, evidence, marks, on_event, length, doubtful, usage)
     return solved, checkpoints and Record(window, checkpoints)
 
 
@@ -148,10 +155,18 @@ def _marked(states: Array) -> Array:
     return states[..., :: -(-states.shape[-1] // MARKED_COMPONENTS)]
 
 
-def _is_doubtful(solved: Solved) -> Bool[Array, " samples"]:
-    stretched = jnp.maximum(solved.length, 1) * jnp.exp(solved.stretch)
-    trusted = (solved.length <= TRUSTED_LENGTH) & (stretched <= TRUSTED_STRETCH)
-    return ~trusted & (solved.outcome.status == Status.OK)
+def _length(problem: Problem, settings: Settings, exposure: Exposure) -> PerSample:
+    """In time scales, of which a full step covers about `3 * rtol ** (1 / power)`."""
+    rtol = state_rtol(problem.replace(rtol=jnp.minimum(problem.rtol, LOOSE_RTOL)))
+    return exposure.full_steps * 3 * rtol[:, 0] ** (1 / settings.tableau.error_power)
+
+
+def _is_doubtful(
+    problem: Problem, settings: Settings, exposure: Exposure
+) -> Bool[Array, " samples"]:
+    length = _length(problem, settings, exposure)
+    stretched = jnp.maximum(length, 1) * jnp.exp(exposure.most_stretch)
+    return ~((length <= TRUSTED_LENGTH) & (stretched <= TRUSTED_STRETCH))
 
 
 def bound_rtol(problem: Problem) -> PerSample:
@@ -189,7 +204,7 @@ def _compared(
     unit = rtol * jnp.clip(jnp.abs(new.outcome.ys), LEAST_SIZE * swing, swing) + atol
     apart = _worst(jnp.abs(new.outcome.ys - old.outcome.ys) / unit)
     apart = jnp.where(old.on_event | new.on_event, 0, apart)
-    gaps = jnp.abs(new.marks - old.marks)
+    gaps = jnp.where(jnp.isnan(old.marks), 0, jnp.abs(new.marks - old.marks))
     reached = _mark_times(problem) <= new.outcome.t[:, None]
     marks_apart = jnp.where(reached, _worst(gaps / _marked(rtol * swing + atol)), jnp.inf)
     # Solves that have parted are not in proportion to their tolerances any more.

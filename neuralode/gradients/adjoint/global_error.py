@@ -18,7 +18,6 @@ from neuralode.gradients.adjoint.yardstick import Yardstick
 from neuralode.stepping import global_error as forward
 from neuralode.stepping.loop import Progress
 from neuralode.stepping.record import Record
-from neuralode.stepping.tolerance import state_rtol
 
 # Errors in units of rtol. A pass is taken on trust if its steps' errors, and the trajectory's, sum
 # to less than the first once they are multiplied by the cancellation.
@@ -26,7 +25,7 @@ TRUSTED, AIM, BOUND = 20.0, 10.0, 50.0
 # Where the forward steps do not resolve the costate, one that is far too long can pass by chance. A
 # small model's pass is repeated if it spent this much of its tolerance for each full forward step.
 UNAIDED, LEAST_SPENT = 1.5, 0.02
-LONG_STEPS = 2  # at a loose tolerance, a step errs by up to this much more than its estimate
+STEP_ERROR = 0.12  # in rtol: what a full forward step adds to a typical component
 NEGLIGIBLE = 1e-6  # beside the loss at its peak: a gradient that has died away is not chased
 MOST_PASSES = 6  # by then the tolerances have fallen by up to ten decades
 
@@ -52,6 +51,11 @@ def pull_back_controlled(
     """Repeat `pull_back(tightening, record)`, which sets out from `start`, until it is believed."""
     problem = yardstick.problem
     rtol, one = forward.bound_rtol(problem), jnp.ones((), problem.y0.dtype)
+    # A component that swings about a large mean is rounded coarsely, beside its swing.
+    coarseness = jnp.max(
+        yardstick.state_size / yardstick.swing, 1, where=evidence.excursion > 0, initial=1
+    )
+    rounding = problem.eps * coarseness
     sizes = (
         problem.batch.entries(x, i) for i, x in enumerate(start.state.gradient) if x is not None
     )
@@ -59,14 +63,9 @@ def pull_back_controlled(
 
     def first(new: Pass) -> Verdict:
         # The costate shows what the trajectory's local errors have done to the loss.
-        local = (
-            LONG_STEPS
-            * evidence.full_steps
-            * evidence.tightening
-            * state_rtol(problem)[:, 0]
-            / rtol
-        )
-        trajectory = evidence.error + local * yardstick.magnification(new.state.scales.costate)
+        local = STEP_ERROR * evidence.full_steps * evidence.tightening
+        local += jnp.sqrt(evidence.full_steps) * rounding / rtol
+        trajectory = evidence.error + local * new.state.magnification
         cancellation = yardstick.worst(new.state.scales, new.state[:2], new.state.scales)
         risk = (new.state.spent + trajectory) * cancellation
         unaided = few & (new.state.spent > UNAIDED * evidence.full_steps + LEAST_SPENT)
@@ -110,8 +109,10 @@ def pull_back_controlled(
         factor = jnp.min(factors, where=verdict.doubtful, initial=1)
         tightening *= factor
         new, record = pull_back(tightening, record.only_start(keep_all=count == 0))
-        may_repeat = forward.can_tighten(problem.tightened(tightening * evidence.tightening))
-        may_repeat &= count + 1 < MOST_PASSES
+        tight = problem.tightened(tightening * evidence.tightening)
+        may_repeat = forward.can_tighten(tight) & (count + 1 < MOST_PASSES)
+        # Where rounding sets the error, the tighter pass is no better than the other.
+        factor = jnp.where(tight.rtol[:, 0] < 2 * forward.TIGHTEST * rounding, 1, factor)
         verdict = jax.lax.cond(
             count == 0, lambda: first(new), lambda: compared(verdict, new, factor, may_repeat)
         )

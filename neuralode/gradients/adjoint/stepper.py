@@ -46,12 +46,13 @@ class AdjointState(NamedTuple):
     scales: Scales
     crossings: Counts  # how many lie before the costate
     spent: PerSample  # the sum of the error ratios of the steps so far
+    magnification: PerSample  # the most by which the loss has felt an error in the state
     rejections: Float[Array, ""]
 
     @classmethod
     def start(cls, problem: Problem, params: ParamsOrNone) -> "AdjointState":
         scales, zero = Scales.start(problem, params), jnp.zeros_like(problem.end)
-        return cls(*scales, scales, zero.astype(jnp.int32), zero, jnp.zeros((), zero.dtype))
+        return cls(*scales, scales, zero.astype(jnp.int32), zero, zero, jnp.zeros((), zero.dtype))
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,9 @@ class AdjointStepper:
             error = self._error_ratio(found, state, end, end - start)
 
         def commit(accepted: Array) -> tuple[AdjointState, None]:
+            felt = jnp.where(accepted, self.yardstick.magnification(costate, recorded), 0)
             new = state._replace(
+                magnification=jnp.maximum(state.magnification, felt),
                 costate=select(accepted, costate, state.costate),
                 gradient=keep_accepted(problem, accepted, gradient, state.gradient),
                 crossings=select(accepted, crossings, state.crossings),

@@ -12,6 +12,7 @@ from neuralode.core.batch import along
 from neuralode.core.problem import PerSample, Problem, States
 from neuralode.gradients.adjoint.error_control import norm, ratio
 from neuralode.stepping.control import largest
+from neuralode.stepping.dense import Step
 from neuralode.stepping.forward import peak_of
 from neuralode.transforms.backward import Seed
 from neuralode.transforms.method import ParamsOrNone
@@ -38,11 +39,13 @@ class Yardstick(NamedTuple):
         at_peaks = jnp.sum(weights.sum(axis=1) * swing, axis=1)
         return cls(problem, peak + given, swing, at_saves, at_peaks, seed.y0_wanted)
 
-    def magnification(self, costate_peak: States) -> PerSample:
-        """The most that a relative error in the state has changed the loss by, relatively."""
-        return ratio(jnp.sum(costate_peak * self.swing, axis=1), self.loss_at_peaks) * (
-            self.loss_at_peaks > 0
+    def magnification(self, costate: States, step: Step) -> PerSample:
+        """By what part of the loss a relative error of one in this step would change it."""
+        size = jnp.minimum(
+            jnp.maximum(jnp.abs(step.points[0]), jnp.abs(step.points[-1])), self.swing
         )
+        change = jnp.sum(jnp.abs(costate) * size, axis=1)
+        return jnp.where(self.loss_at_peaks > 0, change / self.loss_at_peaks, 0)
 
     def least_sizes(self, seen: Entries, wary: bool = True) -> Entries:
         """A save or an input may be small only by chance. To be `wary` is to allow for that, and so
