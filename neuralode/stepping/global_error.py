@@ -30,9 +30,11 @@ LOOSE_RTOL = 1e-3  # steps looser than this are not in proportion to it, and cou
 # and falls with the length, because a derivative magnifies an error in phase by about that.
 BOUND, AIM, LEAST_AIM = 50.0, 8.0, 0.4
 LEAST_SIZE = 0.1  # of a component's range: near zero, errors are measured against this
+LEAST_SWING = 30  # roundings: a smaller error is not measured against the swing
 FIRST_FACTOR, LEAST_FACTOR = 1 / 16, 1e-2  # by which one repeat tightens the tolerances
 TIGHTEST = 16  # rtol, in roundings; below this, rounding sets the error
 LOOSEST_BOUND = 100  # roundings that stand for rtol in the bound, if the user's is smaller
+MOST_COARSENESS = 300  # a component that moves by less than its size over this is at rest
 HOPELESS = 0.03  # accurate for this part of the span after three repeats, it never will be for all
 # Two solves can part and meet again, so a few components are also compared at these parts of the
 # span. They say when accuracy was lost.
@@ -46,6 +48,7 @@ class Evidence(NamedTuple):
     tightening: PerSample
     excursion: States  # the farthest that each component came from y0
     full_steps: PerSample  # how many used up their tolerance
+    length: PerSample  # in time scales
     error: PerSample  # estimated, in rtol; zero for a solve taken on trust
     t_accurate: PerSample
 
@@ -55,7 +58,6 @@ class Solved(NamedTuple):
     evidence: Evidence
     marks: Float[Array, "samples marks components"]  # NaN while the solve was still trusted
     on_event: Bool[Array, "samples saves"]  # there rounding decides which side a save sees
-    length: PerSample
     doubtful: Bool[Array, " samples"]
     usage: PerSample  # the part of their tolerance that the steps used
 
@@ -138,12 +140,11 @@ def _solve_once(
     if state.noise is not None:  # a component that is only noise counts as large beside that
         excursion += state.noise * (problem.end / (LEAST_SIZE * bound_rtol(problem)))[:, None]
     exposure = state.exposure or Exposure(zero, zero, zero)
-    full_steps = exposure.full_steps
-    evidence = Evidence(problem.tightening[:, 0], excursion, full_steps, zero, outcome.t)
+    full_steps, length = exposure.full_steps, _length(problem, settings, exposure)
+    evidence = Evidence(problem.tightening[:, 0], excursion, full_steps, length, zero, outcome.t)
     usage = jnp.clip((2 * full_steps / (outcome.steps + 1)) ** 2, LEAST_FACTOR, 1)
     doubtful = _is_doubtful(problem, settings, exposure) & (outcome.status == Status.OK)
-    length = _length(problem, settings, exposure)
-    solved = Solved(outcome, evidence, marks, on_event, length, doubtful, usage)
+    solved = Solved(outcome, evidence, marks, on_event, doubtful, usage)
     return solved, checkpoints and Record(window, checkpoints)
 
 
@@ -185,9 +186,17 @@ def can_tighten(problem: Problem) -> Bool[Array, " samples"]:
     return problem.rtol[:, 0] > 0.9 * TIGHTEST * problem.eps
 
 
-def finer_error(difference: Array, factor: Array) -> Array:
-    """The error left in the tighter of two solves. Proportionality is rough, so this is wary."""
-    return difference * jnp.minimum(4 * factor, 1)
+def rounding(problem: Problem, excursion: States) -> PerSample:
+    """Relative to the state's motion. One that swings about a large mean is rounded coarsely."""
+    coarseness = jnp.minimum(peak_of(problem, excursion) / excursion, MOST_COARSENESS)
+    return problem.eps * jnp.where(excursion > 0, coarseness, 1).mean(axis=1)
+
+
+def gain(tighter: Problem, excursion: States, factor: Array) -> PerSample:
+    """The part of the looser solve's error that is left in the `tighter`. Proportionality is rough,
+    so this is wary. Where rounding sets the error, the two may even be close by chance."""
+    rounded = tighter.rtol[:, 0] < 2 * TIGHTEST * rounding(tighter, excursion)
+    return jnp.where(rounded, 2, jnp.minimum(4 * factor, 1))
 
 
 def _compared(
@@ -197,9 +206,7 @@ def _compared(
     rtol, excursion = bound_rtol(problem)[:, None, None], new.evidence.excursion[:, None]
     peak = peak_of(problem, new.evidence.excursion)[:, None]
     # A component that swings about a large mean is measured against its swing.
-    swing = jnp.minimum(
-        peak, jnp.maximum(excursion, 10 * LOOSEST_BOUND * problem.eps * peak / rtol)
-    )
+    swing = jnp.minimum(peak, jnp.maximum(excursion, LEAST_SWING * problem.eps * peak / rtol))
     atol = problem.atol[:, None] + jnp.zeros_like(peak) + jnp.finfo(peak.dtype).tiny
     unit = rtol * jnp.clip(jnp.abs(new.outcome.ys), LEAST_SIZE * swing, swing) + atol
     apart = _worst(jnp.abs(new.outcome.ys - old.outcome.ys) / unit)
@@ -210,7 +217,9 @@ def _compared(
     # Solves that have parted are not in proportion to their tolerances any more.
     parted = marks_apart * rtol[:, 0] > jnp.maximum(PARTED, BOUND * rtol[:, 0])
     parted = (parted[:, 1:] & parted[:, :-1]).any(axis=1)
-    errors = jnp.where(parted[:, None], apart, finer_error(apart, (factor / old.usage)[:, None]))
+    tighter = problem.tightened(new.evidence.tightening)
+    left = jnp.where(parted, 1, gain(tighter, new.evidence.excursion, factor / old.usage))
+    errors = apart * left[:, None]
     error = jnp.where(
         parted, jnp.maximum(errors.max(axis=1), 1 / rtol[:, 0, 0]), errors.max(axis=1)
     )
@@ -229,14 +238,16 @@ def _compared(
     )
     outcome = select(believed & repeated, new.outcome, old.outcome)
     spent = old.outcome.evaluations + repeated * new.outcome.evaluations
+    length = jnp.maximum(old.evidence.length, new.evidence.length)  # rounding can hide some
     kept = ~believed & (count > 1)  # then the comparison before this one says more
     error, t_accurate = select(kept, old.evidence[-2:], (error, t_accurate))
     evidence = select(
-        repeated, new.evidence._replace(error=error, t_accurate=t_accurate), old.evidence
+        repeated,
+        new.evidence._replace(length=length, error=error, t_accurate=t_accurate),
+        old.evidence,
     )
 
-    tighter = problem.tightened(new.evidence.tightening)
-    aim = jnp.maximum(AIM * jnp.minimum(TRUSTED_LENGTH / new.length, 1), LEAST_AIM)
+    aim = jnp.maximum(AIM * jnp.minimum(TRUSTED_LENGTH / length, 1), LEAST_AIM)
     hopeless = (count > 2) & (t_accurate < HOPELESS * problem.end)
     again = repeated & (status == Status.OK) & (error > aim) & can_tighten(tighter) & ~hopeless
     factor = jnp.where(again, next_factor(tighter, aim / (4 * error), new.usage), 1)

@@ -11,6 +11,7 @@ from jaxtyping import Array
 
 from neuralode.core.batch import Batch
 from neuralode.core.problem import Counts, Problem
+from neuralode.gradients.adjoint.scales import Scales
 from neuralode.gradients.adjoint.stepper import AdjointState
 from neuralode.stepping.dense import Step
 from neuralode.stepping.jumps import count_before, pick
@@ -54,7 +55,7 @@ class Excerpt(NamedTuple):
                 for i, x in enumerate(arrays)
             )
 
-        scales = state.scales._replace(gradient=emptied(state.scales.gradient))
+        scales = Scales(state.scales.costate, *map(emptied, state.scales[1:]))
         return state._replace(gradient=emptied(state.gradient), scales=scales)
 
     def merged(self, before: AdjointState, after: AdjointState) -> AdjointState:
@@ -68,7 +69,5 @@ class Excerpt(NamedTuple):
                 for i, (table, own) in enumerate(zip(old, new))
             )
 
-        scales = after.scales._replace(
-            gradient=added(before.scales.gradient, after.scales.gradient)
-        )
+        scales = Scales(after.scales.costate, *map(added, before.scales[1:], after.scales[1:]))
         return after._replace(gradient=added(before.gradient, after.gradient), scales=scales)

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
+from neuralode.core.problem import PerSample
 from neuralode.core.solution import Status
 from neuralode.gradients.adjoint.estimates import FEW_PARAMETERS
 from neuralode.gradients.adjoint.stepper import AdjointState
@@ -51,38 +52,41 @@ def pull_back_controlled(
     """Repeat `pull_back(tightening, record)`, which sets out from `start`, until it is believed."""
     problem = yardstick.problem
     rtol, one = forward.bound_rtol(problem), jnp.ones((), problem.y0.dtype)
-    # A component that swings about a large mean is rounded coarsely, beside its swing.
-    coarseness = jnp.max(
-        yardstick.state_size / yardstick.swing, 1, where=evidence.excursion > 0, initial=1
-    )
-    rounding = problem.eps * coarseness
     sizes = (
         problem.batch.entries(x, i) for i, x in enumerate(start.state.gradient) if x is not None
     )
     few = sum(sizes) <= FEW_PARAMETERS
 
+    # A step's estimate is of one order lower than its error, which tells at tight tolerances.
+    overstated = jnp.clip((rtol / forward.LOOSE_RTOL) ** 0.2, 0.3, 1)
+
     def first(new: Pass) -> Verdict:
         # The costate shows what the trajectory's local errors have done to the loss.
-        local = STEP_ERROR * evidence.full_steps * evidence.tightening
-        local += jnp.sqrt(evidence.full_steps) * rounding / rtol
-        trajectory = evidence.error + local * new.state.magnification
-        cancellation = yardstick.worst(new.state.scales, new.state[:2], new.state.scales)
-        risk = (new.state.spent + trajectory) * cancellation
+        local = STEP_ERROR * overstated * evidence.full_steps * evidence.tightening
+        local += (
+            jnp.sqrt(evidence.full_steps) * forward.rounding(problem, evidence.excursion) / rtol
+        )
+        summed = overstated * new.state.spent + evidence.error + local * new.state.magnification
+        scales, result = new.state.scales, new.state[:2]
+        seen = scales.with_noise(rtol)
+        risk = summed * yardstick.worst(scales[:2], result, seen, typical=not few)
+        if few:
+            # An error in phase also turns the costate, which matters to an entry that is near zero.
+            nearness = yardstick.worst(yardstick.least_sizes(seen), result, seen)
+            risk += evidence.error * evidence.length / 2 * nearness
         unaided = few & (new.state.spent > UNAIDED * evidence.full_steps + LEAST_SPENT)
         doubtful = ((risk > TRUSTED) | unaided) & (new.progress.status == Status.OK)
         return Verdict(new, doubtful, jnp.where(doubtful.any(), forward.FIRST_FACTOR, one))
 
-    def compared(verdict: Verdict, new: Pass, factor: Array, may_repeat: Array) -> Verdict:
+    def compared(verdict: Verdict, new: Pass, left: PerSample, may_repeat: Array) -> Verdict:
         old, doubtful, _ = verdict
         state = new.state._replace(
             scales=jax.tree.map(jnp.maximum, new.state.scales, old.state.scales)
         )
         apart = jax.tree.map(jnp.subtract, state[:2], old.state[:2])
+        seen = state.scales.with_noise(rtol)
         error, sure_error = (
-            forward.finer_error(
-                yardstick.worst(apart, state[:2], state.scales, wary) / rtol, factor
-            )
-            for wary in (True, False)
+            left * yardstick.worst(apart, state[:2], seen, wary) / rtol for wary in (True, False)
         )
         # A tighter pass that gives out proves nothing, either way.
         gave_out = ((new.progress.status != Status.OK) & (old.progress.status == Status.OK)).any()
@@ -111,10 +115,9 @@ def pull_back_controlled(
         new, record = pull_back(tightening, record.only_start(keep_all=count == 0))
         tight = problem.tightened(tightening * evidence.tightening)
         may_repeat = forward.can_tighten(tight) & (count + 1 < MOST_PASSES)
-        # Where rounding sets the error, the tighter pass is no better than the other.
-        factor = jnp.where(tight.rtol[:, 0] < 2 * forward.TIGHTEST * rounding, 1, factor)
+        left = forward.gain(tight, evidence.excursion, factor)
         verdict = jax.lax.cond(
-            count == 0, lambda: first(new), lambda: compared(verdict, new, factor, may_repeat)
+            count == 0, lambda: first(new), lambda: compared(verdict, new, left, may_repeat)
         )
         return count + 1, tightening, verdict, record
 

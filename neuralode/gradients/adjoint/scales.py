@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from neuralode.core.batch import along, select
 from neuralode.core.problem import PerSample, Problem, States
-from neuralode.gradients.adjoint.error_control import LEAST_SLACK, Estimate, StepErrors
+from neuralode.gradients.adjoint.error_control import Estimate, StepErrors
 from neuralode.gradients.adjoint.estimates import FEW_PARAMETERS, Differences
 from neuralode.internals.jaxprs import misrounded
 from neuralode.stepping.tolerance import DECAY, nudged
@@ -26,10 +26,19 @@ NUDGES = (0, 2, -2, 3, -3, 4, -4)  # in roundings; a large model can afford only
 class Scales(NamedTuple):
     costate: States  # the peak of each component
     gradient: ParamsOrNone  # the largest that each entry, or a trial's part in it, has been
+    noise: ParamsOrNone  # the rounding in what one step adds to each entry
 
     @classmethod
     def start(cls, problem: Problem, params: ParamsOrNone) -> "Scales":
-        return cls(jnp.zeros_like(problem.y0), jax.tree.map(jnp.zeros_like, params))
+        nothing = jax.tree.map(jnp.zeros_like, params)
+        return cls(jnp.zeros_like(problem.y0), nothing, nothing)
+
+    def with_noise(self, rtol: PerSample) -> tuple[States, ParamsOrNone]:
+        """The peaks, raised to where the noise of many steps would be within the tolerance."""
+        weight = 1 / (PREVIEW_WEIGHT * rtol.min())
+        return self.costate, jax.tree.map(
+            lambda x, noise: x + weight * noise, self.gradient, self.noise
+        )
 
     def step_errors(
         self,
@@ -50,16 +59,16 @@ class Scales(NamedTuple):
         )
 
         gradient: list[Estimate | None] = []
-        for own, gathered, seen, levels in zip(
-            found.gradient, so_far, self.gradient, problem.batch.levels
+        for own, gathered, seen, noise, levels in zip(
+            found.gradient, so_far, self.gradient, self.noise, problem.batch.levels
         ):
-            if own is None or gathered is None or seen is None:
+            if own is None or gathered is None or seen is None or noise is None:
                 gradient.append(None)
                 continue
             size = jnp.abs(gathered) + own.size + PREVIEW_WEIGHT * seen
             blurred = along(problem.batch.to_copies(blur, levels, jnp.max), seen) * own.size
             least = ROUNDING_UNITS * max(problem.eps, float(jnp.finfo(seen.dtype).eps))
-            gradient.append(Estimate(own.error, size, least * size + blurred))
+            gradient.append(Estimate(own.error, size, least * size + blurred + noise))
         return StepErrors(problem, costate, tuple(gradient), state_size)
 
     def after(
@@ -72,7 +81,9 @@ class Scales(NamedTuple):
             return jnp.maximum(seen, jnp.maximum(trial, jnp.abs(gathered)))
 
         costate = select(accepted, jnp.maximum(self.costate, found.costate.size), self.costate)
-        return Scales(costate, tuple(map(widened, self.gradient, so_far, found.gradient)))
+        return Scales(
+            costate, tuple(map(widened, self.gradient, so_far, found.gradient)), self.noise
+        )
 
     def above_noise(
         self,
@@ -99,13 +110,12 @@ class Scales(NamedTuple):
         few = sum(x.size for x in jax.tree.leaves(params)) <= FEW_PARAMETERS
         samples = jax.lax.map(pulled, jnp.array(NUDGES if few else NUDGES[:2], y.dtype))
         margin = NORM_NOISE_MARGIN if problem.system.many_kinks else NOISE_MARGIN
-        weight = PREVIEW_WEIGHT * (LEAST_SLACK * problem.rtol.min() + ROUNDING_UNITS * problem.eps)
 
         def widened(seen: Array, samples: Array) -> Array:
             noise = jnp.nan_to_num(jnp.abs(samples[1:] - samples[0]).mean(axis=0), posinf=0)
-            return jnp.maximum(seen, (margin / weight * noise).astype(seen.dtype))
+            return jnp.maximum(seen, (margin * noise).astype(seen.dtype))
 
-        return self._replace(gradient=jax.tree.map(widened, self.gradient, samples))
+        return self._replace(noise=jax.tree.map(widened, self.noise, samples))
 
 
 def is_stable(found: Differences, entering: States, state_size: States) -> Array:

@@ -32,9 +32,9 @@ from neuralode.transforms.backward import Pullback, held_back, keep_accepted, pu
 from neuralode.transforms.method import ParamsOrNone
 
 GROWTH = 2.0  # slow, so that an estimate that is small by chance cannot license a far longer step
-# Noise is measured each time that the count of rejections doubles. Those by less than this factor
-# are ordinary, and count for an eighth.
-GROSS_ERROR = 4.0
+# Noise is measured each time that the trouble doubles. A rejection by this factor counts for one,
+# and a forward step that had to be split for a part of one.
+GROSS_ERROR, SPLIT_STEP = 4.0, 0.25
 # On stiff problems the estimate is of lower order than the error, and overstates it. So an implicit
 # step is held to `rtol ** (2 / 3) / 4`, and an entry that barely affects the loss only to about 1%.
 STIFF_POWER, STIFF_FACTOR, NEGLIGIBLE_RTOL = 2 / 3, 0.25, 3e-3
@@ -47,12 +47,14 @@ class AdjointState(NamedTuple):
     crossings: Counts  # how many lie before the costate
     spent: PerSample  # the sum of the error ratios of the steps so far
     magnification: PerSample  # the most by which the loss has felt an error in the state
-    rejections: Float[Array, ""]
+    trouble: Float[Array, ""]
 
     @classmethod
     def start(cls, problem: Problem, params: ParamsOrNone) -> "AdjointState":
         scales, zero = Scales.start(problem, params), jnp.zeros_like(problem.end)
-        return cls(*scales, scales, zero.astype(jnp.int32), zero, zero, jnp.zeros((), zero.dtype))
+        return cls(
+            *scales[:2], scales, zero.astype(jnp.int32), zero, zero, jnp.zeros((), zero.dtype)
+        )
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,9 @@ class AdjointStepper:
             found = self._differences(rule, pullbacks, terms, start, end, points_bar)
             error = self._error_ratio(found, state, end, end - start)
 
+        # A whole forward step that passes speaks for the next whole one, whatever its length.
+        whole = (start == recorded.start) & (end == recorded.end) & (error <= 1)
+
         def commit(accepted: Array) -> tuple[AdjointState, None]:
             felt = jnp.where(accepted, self.yardstick.magnification(costate, recorded), 0)
             new = state._replace(
@@ -133,13 +138,12 @@ class AdjointStepper:
                 found, estimates.entering_size(points_bar), self.yardstick.state_size
             )
             new = new._replace(scales=state.scales.after(found, new.gradient, accepted, stable))
-            middle, worst = (start + end) / 2, jnp.max(error, where=active & stable, initial=0)
-            return self._noting_noise(
-                problem, new, worst, (middle, recorded(middle), end - start, costate)
-            ), None
+            gross = (active & stable & (error > GROSS_ERROR)).any()
+            trouble = jnp.where(gross, 1, SPLIT_STEP * (stable & (active & ~whole).any()))
+            middle = (start + end) / 2
+            place = (middle, recorded(middle), end - start, costate)
+            return self._noting_noise(problem, new, state.trouble + trouble, place), None
 
-        # A whole forward step that passes speaks for the next whole one, whatever its length.
-        whole = (start == recorded.start) & (end == recorded.end) & (error <= 1)
         held = held_back(problem, self.params, active & (error > 1))
         return Trial(jnp.where(whole, 0, error), commit, len(tableau.a), held=held)
 
@@ -205,7 +209,7 @@ class AdjointStepper:
             return self.error_control.error_ratio(errors)
         rtol = jnp.maximum(problem.rtol, STIFF_FACTOR * problem.rtol**STIFF_POWER)
         least = yardstick.least_sizes(
-            jax.tree.map(lambda x: x * NEGLIGIBLE_RTOL / rtol.min(), scales)
+            jax.tree.map(lambda x: x * NEGLIGIBLE_RTOL / rtol.min(), scales[:2])
         )
         costate, gradient = jax.tree.map(
             lambda least, own: own._replace(size=own.size + least), least, errors[1:3]
@@ -214,17 +218,14 @@ class AdjointStepper:
         return self.error_control.error_ratio(errors)
 
     def _noting_noise(
-        self, problem: Problem, state: AdjointState, worst: Array, where: tuple
+        self, problem: Problem, state: AdjointState, trouble: Array, place: tuple
     ) -> AdjointState:
         if not jax.tree.leaves(self.params):
             return state
-        count = state.rejections + jnp.where(worst > GROSS_ERROR, 1, (worst > 1) / 8).astype(
-            worst.dtype
-        )
-        doubled = (count >= 1) & (jnp.frexp(count)[1] > jnp.frexp(state.rejections)[1])
+        doubled = (trouble >= 1) & (jnp.frexp(trouble)[1] > jnp.frexp(state.trouble)[1])
         scales = jax.lax.cond(
             doubled,
-            lambda: state.scales.above_noise(problem, self.params, *where),
+            lambda: state.scales.above_noise(problem, self.params, *place),
             lambda: state.scales,
         )
-        return state._replace(scales=scales, rejections=count)
+        return state._replace(scales=scales, trouble=trouble)

@@ -64,16 +64,23 @@ class Yardstick(NamedTuple):
         )
 
     def worst(
-        self, amounts: Entries, result: Entries, seen: Entries, wary: bool = True
+        self,
+        amounts: Entries,
+        result: Entries,
+        seen: Entries,
+        wary: bool = True,
+        typical: bool = False,
     ) -> PerSample:
-        """The largest of the `amounts`, each as a part of its entry of the `result`."""
+        """The largest of the `amounts`, each as a part of its entry of the `result`. With
+        `typical`, each array counts by its root mean square."""
         batch, least = self.problem.batch, self.least_sizes(seen, wary)
 
         def part(amount: Array, value: Array, least: Array, axes: tuple[int, ...]) -> Array:
             size = jnp.maximum(jnp.abs(value), least)
             if self.problem.system.many_kinks:
                 return ratio(norm(amount, axes), norm(size, axes))
-            return ratio(amount, size)
+            parts = ratio(amount, size)
+            return jnp.sqrt(jnp.mean(parts**2, axes, keepdims=True)) if typical else parts
 
         worst = largest(part(amounts[0], result[0], least[0], (1,)) * self.y0_wanted)
         for i, own in enumerate(zip(amounts[1], result[1], least[1])):
