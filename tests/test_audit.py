@@ -36,7 +36,7 @@ def test_an_undeclared_pulse_is_flagged_whether_or_not_a_step_lands_in_it(start)
     def pulsed(p, **options):
         return final(lambda t, y: p * ((t > start) & (t < start + 0.5)), 0.0, 10.0, **options)
 
-    result = audit(pulsed, 1.0, methods="adjoint")
+    result = audit(pulsed, 1.0, methods="adjoint", error_control="local")
     assert result.reference == pytest.approx(0.5, rel=1e-6)
     assert result.finite_differences == "agree"
     assert result["adjoint"].verdict == "wrong"
@@ -51,7 +51,8 @@ def test_switches_that_move_with_the_parameters_are_flagged():
 
         return final(field, jnp.zeros(2), 1.0, **options).sum()
 
-    result = audit(loss, {"time": 0.7, "slope": 2.0}, methods="forward", rtol=1e-5, **QUICK)
+    options = {"rtol": 1e-5, "error_control": "local", **QUICK}
+    result = audit(loss, {"time": 0.7, "slope": 2.0}, methods="forward", **options)
     assert (result.finite_differences, result.ok) == ("disagree", False)
     # Differentiation gives 0 and 0.5 where the derivatives are 1 and 0.75.
     expected = {"params['slope']": 1 / 3, "params['time']": 1}

@@ -34,6 +34,8 @@ def unless_step_dependent(
     """Shorter steps should do no worse. If they do, they have passed over something."""
     if not result.ok or result.loss is None:
         return result
+    if abs(result.loss - right) > allowed:  # the backward pass may find what the forward one missed
+        return dataclasses.replace(result, verdict="wrong", reason="the loss itself is off")
     if abs(worst - right) <= max(allowed, FAR_WORSE * abs(result.loss - right)):
         return result
     reason = (

@@ -52,7 +52,7 @@ class Adjoint(ReverseMode):
     ) -> tuple[Progress, Differentiated]:
         evidence, trajectory, ys = record
         peak = peak_of(problem, evidence.excursion)
-        yardstick = Yardstick.of(problem, evidence.excursion, ys, seed)
+        yardstick = Yardstick.of(problem, evidence, ys, seed)
         control = self.control or (Normwise() if problem.system.many_kinks else Entrywise())
 
         # No gradient is taken through a part of the trajectory that is not accurate.

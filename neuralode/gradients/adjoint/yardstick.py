@@ -14,6 +14,7 @@ from neuralode.gradients.adjoint.error_control import norm, ratio
 from neuralode.stepping.control import largest
 from neuralode.stepping.dense import Step
 from neuralode.stepping.forward import peak_of
+from neuralode.stepping.global_error import Evidence
 from neuralode.transforms.backward import Seed
 from neuralode.transforms.method import ParamsOrNone
 
@@ -29,21 +30,29 @@ class Yardstick(NamedTuple):
     swing: States  # the same, but for a component that only moves about a large mean
     loss_at_saves: PerSample  # the loss's size, from the state as saved
     loss_at_peaks: PerSample  # and from its whole swing, which is never less
+    share: PerSample  # of that time, so that an even motion counts for about its size
     y0_wanted: bool
 
     @classmethod
-    def of(cls, problem: Problem, excursion: States, ys: Array, seed: Seed) -> "Yardstick":
+    def of(cls, problem: Problem, evidence: Evidence, ys: Array, seed: Seed) -> "Yardstick":
+        excursion, share = evidence.excursion, 1 / jnp.sqrt(1 + 4 * evidence.full_steps)
         peak, given = peak_of(problem, excursion), problem.atol / problem.rtol
         swing, weights = jnp.maximum(excursion, LEAST_SWING * peak) + given, jnp.abs(seed.ys_bar)
         at_saves = jnp.sum(weights * jnp.fmin(jnp.abs(ys), swing[:, None]), axis=(1, 2))
         at_peaks = jnp.sum(weights.sum(axis=1) * swing, axis=1)
-        return cls(problem, peak + given, swing, at_saves, at_peaks, seed.y0_wanted)
+        return cls(problem, peak + given, swing, at_saves, at_peaks, share, seed.y0_wanted)
 
     def magnification(self, costate: States, step: Step) -> PerSample:
-        """By what part of the loss a relative error of one in this step would change it."""
-        size = jnp.minimum(
-            jnp.maximum(jnp.abs(step.points[0]), jnp.abs(step.points[-1])), self.swing
+        """By what part of the loss a relative error of one in this step would change it.
+
+        In a sudden transition that error is one of timing, which acts over all the time before.
+        """
+        first, last = step.points[0], step.points[-1]
+        lever = (
+            jnp.where(step.end > step.start, step.start / (step.end - step.start), 0) * self.share
         )
+        size = jnp.minimum(jnp.maximum(jnp.abs(first), jnp.abs(last)), self.swing)
+        size = jnp.maximum(size, lever[:, None] * jnp.abs(last - first))
         change = jnp.sum(jnp.abs(costate) * size, axis=1)
         return jnp.where(self.loss_at_peaks > 0, change / self.loss_at_peaks, 0)
 

@@ -58,6 +58,20 @@ def test_in_float32_it_is_right_or_loud(loss, at, right):
         assert "float64" in str(error)
 
 
+def test_timing_of_a_sudden_transition(x64):
+    """On a slow branch `t / mu = log x - x^2 / 2 + constant`, so `mu d/dmu` is `-t d/dt`."""
+
+    def last(mu, span):
+        field = lambda t, y: jnp.array([y[1], mu * (1 - y[0] ** 2) * y[1] - y[0]])  # noqa: E731
+        x, v = end(field, [2, 0], span, solver="kvaerno5")
+        return x, v
+
+    gradient = jax.jit(jax.grad(last, has_aux=True))
+    for mu, span in [(1000.0, 1000.0), (1000.0, 1900.0), (300.0, 400.0), (3000.0, 6000.0)]:
+        slope, v = gradient(mu, span)
+        assert_right(mu * slope, -span * v)
+
+
 def test_chaos_returns_and_says_how_far_it_is_accurate(x64):
     ts, y0 = np.linspace(0, 60, 121), np.array([-8.0, 7, 27])
     with jax.enable_x64(False):
