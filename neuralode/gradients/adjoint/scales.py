@@ -122,7 +122,9 @@ def is_stable(found: Differences, entering: States, state_size: States) -> Array
     """Whether a trial step of every sample was at least roughly right."""
     error, size = found.costate
     most = jnp.max(entering * state_size, axis=1, keepdims=True)
-    small = jnp.where(
-        state_size > 0, error * state_size <= STABLE_ERROR * most, error <= 0.1 * size
+    accurate = error <= STABLE_ERROR * entering
+    # A component with no size to weigh it by may be setting in, if another is seen to be accurate.
+    vouched = (accurate & (entering > 0)).any(axis=1, keepdims=True) & (error <= 0.1 * size)
+    return jnp.all(
+        accurate | jnp.where(state_size > 0, error * state_size <= STABLE_ERROR * most, vouched)
     )
-    return jnp.all(small | (error <= STABLE_ERROR * entering))

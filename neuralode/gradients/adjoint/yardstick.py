@@ -19,7 +19,7 @@ from neuralode.transforms.backward import Seed
 from neuralode.transforms.method import ParamsOrNone
 
 LEAST_SIZE = 0.03  # of its natural size: an entry near zero is measured against this
-LEAST_SWING = 3e-3  # of its size, for a component at rest
+LEAST_SWING = 0.02  # of its size, for a component at rest
 
 Entries = tuple[States, ParamsOrNone]  # like the costate and the gradient
 
