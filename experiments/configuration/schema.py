@@ -57,7 +57,7 @@ class Data(Table, HoldoutSettings):
         return test.model_dump(exclude_unset=True) if test else None
 
 
-class Model(ModelSettings):
+class ModelSection(ModelSettings):
     field: str | None = None
     observation: str | None = None
 
@@ -72,7 +72,7 @@ class Solver(Tolerances):
         return self
 
 
-class Audit(Section):
+class AuditSection(Section):
     count: Annotated[Integer, Field(ge=0, le=MAX_AUDITS)] = 5
 
 
@@ -86,10 +86,10 @@ class Config(Section):
     arguments: dict[str, Any] = Field(default_factory=dict)
     tensorboard: bool = False
     data: Data = Data()
-    model: Model = Model()
+    model: ModelSection = ModelSection()
     solver: Solver = Solver()
     train: TrainSettings = TrainSettings()
-    audit: Audit = Audit()
+    audit: AuditSection = AuditSection()
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:

@@ -13,7 +13,7 @@ from neuralode.auditing import reference_gradient, relative_error
 from neuralode.auditing.calling import MONITOR, engines
 from neuralode.auditing.leaves import named_leaves, norm
 from neuralode.settings.training import FULL_BATCH, LoopSettings
-from neuralode.training.checkpoint import Position
+from neuralode.training.checkpoint import RunPosition
 from neuralode.training.compiling import jit_for_one_use
 from neuralode.training.loop import GradientSource
 from neuralode.training.objective import Objective, step_key
@@ -39,7 +39,7 @@ class Auditor:
         else:
             self.steps = set(np.linspace(0, settings.steps - 1, count).astype(int).tolist())
 
-    def __call__(self, source: GradientSource, position: Position) -> dict[str, Any] | None:
+    def __call__(self, source: GradientSource, position: RunPosition) -> dict[str, Any] | None:
         if position.step not in self.steps:
             return None
         gradient = source.gradient(position, self.batch)

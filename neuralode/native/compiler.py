@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from jax.extend.mlir import ir
 
-from neuralode.native.assembly import Function, Module
-from neuralode.native.parsing import parse
 from neuralode.native.program import Writer
-from neuralode.native.translation import to_routine
+from neuralode.native.translating.parsing import parse
+from neuralode.native.translating.translation import to_routine
 from neuralode.native.views import Shape
+from neuralode.native.writing.assembly import Function, Module
 
 Varies = tuple[bool, ...]  # for each axis of a grid of tiles, whether an argument has that axis
 

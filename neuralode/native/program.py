@@ -10,14 +10,14 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from neuralode.native import kernels, memory
-from neuralode.native.assembly import BYTE, Function, Module, Vector
 from neuralode.native.graph import Op, Routine, scalar
-from neuralode.native.indexing import UNSET
-from neuralode.native.kernels import Block
 from neuralode.native.machine import MOST_IN_REGISTERS
-from neuralode.native.schedule import Plan, Step, in_step, plan, prune
+from neuralode.native.schedule import Plan, Scheduled, in_step, plan, prune
+from neuralode.native.translating.indexing import UNSET
 from neuralode.native.views import Array, View, stored
+from neuralode.native.writing import kernels, memory
+from neuralode.native.writing.assembly import BYTE, Function, Module, Vector
+from neuralode.native.writing.kernels import Block
 
 ALIGNMENT = 64
 
@@ -216,7 +216,9 @@ class Writer:
             self.copy(x, array)
         self.release(spares)
 
-    def _compute(self, step: Step, spent: list[Array], wanted: dict, kept: list[Array]) -> None:
+    def _compute(
+        self, step: Scheduled, spent: list[Array], wanted: dict, kept: list[Array]
+    ) -> None:
         first, size = step.ops[0], math.prod(step.ops[0].shape)
         if size <= MOST_IN_REGISTERS and first.kind not in ("dot", "reduce"):
             return self.hold(
@@ -241,7 +243,9 @@ class Writer:
         for array in kept:
             self.take_from_memory(array)
 
-    def _inherit(self, x: View, heir: Array, step: Step, spent: list[Array], wanted: dict) -> None:
+    def _inherit(
+        self, x: View, heir: Array, step: Scheduled, spent: list[Array], wanted: dict
+    ) -> None:
         """Start `heir` with the values of `x`: in the same buffer, if nothing else needs it."""
         readers = sum(other.array is x.array for other in step.ops[0].operands)
         readers += sum(x.array in inner.free for inner in step.scopes)
@@ -254,7 +258,7 @@ class Writer:
             self.allocate(heir, wanted.get(heir))
         self.copy(x, heir)
 
-    def _update(self, step: Step, spent: list[Array], wanted: dict) -> None:
+    def _update(self, step: Scheduled, spent: list[Array], wanted: dict) -> None:
         op = step.ops[0]
         (target, values, shift, valid), (strides, offset, formula) = op.operands, op.detail
         result = op.results[0]
@@ -270,7 +274,7 @@ class Writer:
         self.kernel(values.size, lambda start: kernels.update(start, op))
         self.take_from_memory(result)
 
-    def _call(self, step: Step, spent: list[Array], wanted: dict) -> None:
+    def _call(self, step: Scheduled, spent: list[Array], wanted: dict) -> None:
         op = step.ops[0]
         if op.detail not in self.written:
             inner = Writer(self.function.module, op.detail.arguments, self.written)
@@ -288,7 +292,7 @@ class Writer:
         arguments = ", ".join(f"ptr {self.address(x)}" for x in arrays)
         self.function.lines.append(f"call void {name}({arguments})")
 
-    def _while(self, step: Step, spent: list[Array], wanted: dict) -> None:
+    def _while(self, step: Scheduled, spent: list[Array], wanted: dict) -> None:
         op, function, (test, body) = step.ops[0], self.function, step.scopes
         starts = [self.read(x) for x, result in zip(op.operands, op.results) if is_small(result)]
         needed = test.free | body.free
@@ -313,7 +317,7 @@ class Writer:
         function.start(after, f"br label %{head}")
         self._finish(op, targets, carried)
 
-    def _case(self, step: Step, spent: list[Array], wanted: dict) -> None:
+    def _case(self, step: Scheduled, spent: list[Array], wanted: dict) -> None:
         op, function = step.ops[0], self.function
         index, owned, targets = self.read(op.operands[0]), list[Array](), list[Buffer | None]()
         for i, result in enumerate(op.results):

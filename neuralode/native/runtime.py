@@ -24,11 +24,11 @@ INTERNAL_ERROR = 13
 Handler = ctypes.CFUNCTYPE(c_void_p, c_void_p)
 
 
-class Program(ctypes.Structure):
+class LoadedCode(ctypes.Structure):
     _fields_ = (("run", c_void_p), ("tiles", c_int64), ("workers", c_int64), ("users", c_int64))
 
 
-_programs: dict[bytes, Program] = {}  # the latest last
+_programs: dict[bytes, LoadedCode] = {}  # the latest last
 _lock = threading.Lock()
 _compiler = ThreadPoolExecutor(min(machine.CORES, 2), "neuralode compiler")
 
@@ -53,13 +53,13 @@ def pack(texts: list[str], tiles: int, workers: int) -> bytes:
     return zlib.compress(json.dumps([modules, tiles, workers]).encode(), 1)
 
 
-def _retained(source: bytes) -> Program:
+def _retained(source: bytes) -> LoadedCode:
     modules, tiles, workers = json.loads(zlib.decompress(source))
     with _lock:
         program = _programs.pop(source, None)
         if program is None:
             library = machine.load([_generated(*x).result() for x in modules], "run")
-            program = Program(library["run"], tiles, workers, 0)
+            program = LoadedCode(library["run"], tiles, workers, 0)
             program.library = library
         for key in [key for key, x in _programs.items() if not x.users][:-MOST_IDLE]:
             del _programs[key]

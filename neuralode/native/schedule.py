@@ -12,7 +12,7 @@ MOST_FUSED = 200
 
 
 @dataclass
-class Step:
+class Scheduled:
     ops: list[Op]
     reads: dict[Array, None]  # a set, but with an order, so that the code is the same on each run
     scopes: list["Plan"]
@@ -20,7 +20,7 @@ class Step:
 
 @dataclass
 class Plan:
-    steps: list[Step]
+    steps: list[Scheduled]
     results: list[View]
     free: dict[Array, None]  # what it reads from outside
 
@@ -74,8 +74,8 @@ def in_step(op: Op, x: View) -> bool:
 
 def plan(scope: Scope) -> Plan:
     """Operations on one shape wait in a group, until something needs a finished result of it."""
-    steps: list[Step] = []
-    groups: dict[Shape, Step] = {}
+    steps: list[Scheduled] = []
+    groups: dict[Shape, Scheduled] = {}
     pending: dict[Array, Op] = {}
 
     def close(shape: Shape) -> None:
@@ -99,13 +99,13 @@ def plan(scope: Scope) -> Plan:
             changed = reads if op.scopes else [op.operands[0].array] * (op.kind == "update")
             for shape in [s for s, x in groups.items() if not x.reads.keys().isdisjoint(changed)]:
                 close(shape)
-            steps.append(Step([op], reads, scopes))
+            steps.append(Scheduled([op], reads, scopes))
             continue
         if (group := groups.get(op.shape)) is not None:
             others = (x for x in group.ops if x.kind == "reduce" == op.kind)
             if len(group.ops) >= MOST_FUSED or any(x.detail[0] != op.detail[0] for x in others):
                 close(op.shape)
-        group = groups.setdefault(op.shape, Step([], {}, []))
+        group = groups.setdefault(op.shape, Scheduled([], {}, []))
         group.ops.append(op)
         group.reads |= {x: None for x in reads if x not in pending}
         pending |= dict.fromkeys(op.results, op)

@@ -18,7 +18,7 @@ from neuralode.stepping.implicit import MOST_STATES
 MOST_STEPS = 10**9
 
 
-class Times(NamedTuple):
+class UserTimes(NamedTuple):
     """Times less `origin`. Large ones are shifted while still in float64, so no digit is lost."""
 
     given: Any
@@ -51,7 +51,7 @@ def as_times(values: Any, name: str) -> Any:
     return times
 
 
-def shifted_times(ts: Any, jumps: Any, impulse_times: Any) -> Times:
+def shifted_times(ts: Any, jumps: Any, impulse_times: Any) -> UserTimes:
     ts, jumps = as_times(ts, "ts"), as_times(() if jumps is None else jumps, "jumps").ravel()
     if ts.ndim == 0 or ts.size == 0:
         raise ValueError("ts must list the start and each time to save, such as [0.0, 10.0]")
@@ -65,20 +65,20 @@ def shifted_times(ts: Any, jumps: Any, impulse_times: Any) -> Times:
         jumps = jnp.concatenate(both) if is_traced(both) else np.concatenate(both)
     if is_traced(ts):
         origin = jax.lax.stop_gradient(ts[0])
-        return Times(ts, origin, ts - origin, jumps - origin, rounding)
+        return UserTimes(ts, origin, ts - origin, jumps - origin, rounding)
     ts = ts.astype(float)
     if complaint := misplaced_time(ts):
         raise ValueError(complaint)
     origin = float(ts[0])
     jumps = jumps if is_traced(jumps) else jumps.astype(float)
-    return Times(ts, origin, ts - origin, jumps - origin, rounding)
+    return UserTimes(ts, origin, ts - origin, jumps - origin, rounding)
 
 
-def may_be_far_from_zero(times: Times) -> bool:
+def may_be_far_from_zero(times: UserTimes) -> bool:
     return is_traced(times.ts) or bool(abs(times.origin) > abs(times.ts[-1]))
 
 
-def check_time_resolution(times: Times, dtype: np.dtype) -> None:
+def check_time_resolution(times: UserTimes, dtype: np.dtype) -> None:
     """Refuse a start so far from zero that the field could not tell its times apart."""
     if is_traced(times.ts) or times.ts[-1] == 0:
         return
@@ -156,7 +156,7 @@ def check_steps(tableau: Tableau, dt: Any, dtmax: Any, max_steps: Any) -> None:
         raise ValueError(f"max_steps must be a whole number from 1 to 10**9, not {max_steps!r}")
 
 
-def fixed_step_count(times: Times, dt: Any) -> int | None:
+def fixed_step_count(times: UserTimes, dt: Any) -> int | None:
     """How many steps `dt` takes, jumps aside, where that is known before the solve."""
     if dt is None or is_traced((times.ts, dt)):
         return None

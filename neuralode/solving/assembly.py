@@ -14,7 +14,7 @@ from neuralode.core.batch import Batch, select
 from neuralode.core.problem import Params, Problem, Settings
 from neuralode.core.solution import Solution, Stats
 from neuralode.internals.sharding import explicit_mesh, retype, untracked, varying_axes
-from neuralode.solving.arguments import Accuracy, Times, as_times, is_traced
+from neuralode.solving.arguments import Accuracy, UserTimes, as_times, is_traced
 from neuralode.solving.clock import Clock
 from neuralode.solving.equations import Equations, FullState
 from neuralode.transforms.primitive import solve_problem
@@ -22,7 +22,7 @@ from neuralode.transforms.primitive import solve_problem
 MOST_COMPILED = 64  # solves whose code is kept; each takes some megabytes
 
 
-class Plan(NamedTuple):
+class SolvePlan(NamedTuple):
     """All of a solve that is not an array. Its compiled code is found by this."""
 
     equations: Equations
@@ -35,13 +35,13 @@ class SolveArrays(NamedTuple):
     """The arrays of a solve. The first of `times.jumps` are those of the impulses."""
 
     y0: FullState
-    times: Times
+    times: UserTimes
     accuracy: Accuracy
     params: Params
     amounts: PyTree
 
 
-def solve_planned(plan: Plan, given: SolveArrays) -> Solution:
+def solve_planned(plan: SolvePlan, given: SolveArrays) -> Solution:
     mesh = explicit_mesh(given)
     if mesh is None:
         return _compiled(plan)(given)
@@ -52,11 +52,11 @@ def solve_planned(plan: Plan, given: SolveArrays) -> Solution:
 
 
 @functools.lru_cache(MOST_COMPILED)
-def _compiled(plan: Plan) -> Callable[[SolveArrays], Solution]:
+def _compiled(plan: SolvePlan) -> Callable[[SolveArrays], Solution]:
     return jax.jit(functools.partial(_solve, plan))
 
 
-def _solve(plan: Plan, given: SolveArrays) -> Solution:
+def _solve(plan: SolvePlan, given: SolveArrays) -> Solution:
     equations, settings, devices = plan.equations, plan.settings, varying_axes(given)
     equations.check()
     declared = equations.field.lookup_times(given.params[: equations.field.parameters])
@@ -96,7 +96,7 @@ def _solve(plan: Plan, given: SolveArrays) -> Solution:
     return retype(solution, devices)
 
 
-def _problem(plan: Plan, given: SolveArrays, declared: list[Array]) -> Problem:
+def _problem(plan: SolvePlan, given: SolveArrays, declared: list[Array]) -> Problem:
     equations, layout, times = plan.equations, plan.equations.layout, given.times
     doses = None
     if given.amounts is not None:
@@ -157,7 +157,7 @@ class Trajectory(eqx.Module):
     """
 
     given: SolveArrays
-    plan: Plan = eqx.field(static=True)
+    plan: SolvePlan = eqx.field(static=True)
 
     def __call__(self, t: Any) -> PyTree:
         times, t = self.given.times, as_times(t, "t")

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from neuralode.solving.arguments import Times
+from neuralode.solving.arguments import UserTimes
 
 MOST_FOLDED = 256  # XLA would sort more constants than this as it compiles, and very slowly
 # With more jumps than this, a backward step sees only the nearby rows of inputs and doses.
@@ -26,7 +26,7 @@ class Clock(NamedTuple):
 
     @classmethod
     def of(
-        cls, times: Times, declared: list[Array], doses: Array | None, dtype: np.dtype
+        cls, times: UserTimes, declared: list[Array], doses: Array | None, dtype: np.dtype
     ) -> "Clock":
         """The first of `times.jumps` are those of the `doses`. Inputs have `declared` theirs."""
         direction = jnp.where(times.ts[-1] < 0, -1, 1).astype(dtype)
@@ -67,7 +67,7 @@ class Clock(NamedTuple):
         return jax.lax.stop_gradient(self.direction * self.origin + self.jumps)
 
 
-def _onto_saves(doses: Array, ts: Array, times: Times) -> Array:
+def _onto_saves(doses: Array, ts: Array, times: UserTimes) -> Array:
     """A dose that only rounding parts from a save, or from the start, is at that very time."""
     fixed, ts = jax.lax.stop_gradient((doses, ts))
     index = jnp.searchsorted(ts, fixed)

@@ -13,7 +13,7 @@ from neuralode.core.solution import Solution, Work
 from neuralode.core.tableau import find_tableau
 from neuralode.gradients import Gradient, find_gradient
 from neuralode.solving import arguments
-from neuralode.solving.assembly import Plan, SolveArrays, Trajectory, solve_planned
+from neuralode.solving.assembly import SolveArrays, SolvePlan, Trajectory, solve_planned
 from neuralode.solving.equations import trace_equations
 from neuralode.solving.hybrid import Event, Impulses
 
@@ -90,7 +90,7 @@ def solve(
     max_steps = int(max_steps) + tableau.implicit * len(times.ts)
     is_global = error_control == "global" and dt is None and method.controls_global_error
     settings = Settings(tableau, max_steps, method, bool(throw), monitor, backend, is_global)
-    plan = Plan(
+    plan = SolvePlan(
         equations,
         settings,
         arguments.is_scale_free(accuracy),

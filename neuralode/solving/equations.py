@@ -15,7 +15,7 @@ from neuralode.internals.comparisons import Site
 from neuralode.internals.lookup import lookup
 from neuralode.internals.tracing import Program, is_constant_in_pieces, trace
 from neuralode.solving.hybrid import Event
-from neuralode.solving.layout import Layout
+from neuralode.solving.layout import StateLayout
 
 # Kinks are located in layers of up to this width, if there are no more than this many in all. Each
 # costs a step whenever it is crossed, and among many, each matters less.
@@ -41,7 +41,7 @@ class FullState(NamedTuple):
 
 
 class Equations(NamedTuple):
-    layout: Layout
+    layout: StateLayout
     programs: tuple[Program, ...]  # the field, then each event's condition and reset
     events: tuple[tuple[int, bool], ...]  # each one's direction, and whether it stops the solve
 
@@ -173,11 +173,11 @@ def trace_equations(
     amounts: PyTree = None,
 ) -> tuple[Equations, FullState, Params]:
     """The equations, the full initial state, and every array that the equations read."""
-    field, own = with_args(field, args, "field"), Layout.of(y0)
+    field, own = with_args(field, args, "field"), StateLayout.of(y0)
     zero = np.zeros((), own.dtype)
     stop = zero if any(event.reset is None for event in events) else None
     start = FullState(y0, None if cost is None else zero, stop, stop)
-    layout = Layout.of(start)
+    layout = StateLayout.of(start)
     if amounts is not None:
         layout = layout.widened(start._replace(y=amounts))
     needed = layout
@@ -212,7 +212,9 @@ def trace_equations(
     return Equations(layout, programs, kinds), start, sum(params, ())
 
 
-def _event_functions(event: Event, index: int, args: Any, own: Layout) -> tuple[Callable, Callable]:
+def _event_functions(
+    event: Event, index: int, args: Any, own: StateLayout
+) -> tuple[Callable, Callable]:
     def condition(t: Array, state: FullState) -> Array:
         value = _scalar(with_args(event.condition, args, "condition")(t, state.y), "a condition")
         if jnp.result_type(value).kind == "b":

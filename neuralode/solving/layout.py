@@ -11,13 +11,13 @@ from jaxtyping import Array, PyTree
 
 
 @dataclass(frozen=True)
-class Layout:
+class StateLayout:
     tree: Any
     shapes: tuple[tuple[int, ...], ...]
     dtypes: tuple[np.dtype, ...]
 
     @classmethod
-    def of(cls, y0: PyTree) -> "Layout":
+    def of(cls, y0: PyTree) -> "StateLayout":
         """Integers become floats, and half precision single: neither could hold a solution."""
         leaves, tree = jax.tree.flatten(y0)
         for path, leaf in jax.tree.leaves_with_path(y0):
@@ -78,10 +78,10 @@ class Layout:
                 )
         return output
 
-    def widened(self, output: PyTree) -> "Layout":
+    def widened(self, output: PyTree) -> "StateLayout":
         """The layout that can hold `output` too, should it be complex or of higher precision."""
         pairs = zip(self.dtypes, jax.tree.leaves(output))
-        return Layout(self.tree, self.shapes, tuple(jnp.result_type(*pair) for pair in pairs))
+        return StateLayout(self.tree, self.shapes, tuple(jnp.result_type(*pair) for pair in pairs))
 
 
 def _outline(tree: PyTree) -> str:

@@ -53,7 +53,7 @@ class Evidence(NamedTuple):
     t_accurate: PerSample
 
 
-class Solved(NamedTuple):
+class ForwardPass(NamedTuple):
     outcome: Outcome
     evidence: Evidence
     marks: Float[Array, "samples marks components"]  # NaN while the solve was still trusted
@@ -99,7 +99,7 @@ def solve_controlled(
 
 def _solve_once(
     problem: Problem, settings: Settings, budget: int | None
-) -> tuple[Solved, Record | None]:
+) -> tuple[ForwardPass, Record | None]:
     position, ys = begin(problem, settings)
     mark_times = _mark_times(problem)
 
@@ -144,7 +144,7 @@ def _solve_once(
     evidence = Evidence(problem.tightening[:, 0], excursion, full_steps, length, zero, outcome.t)
     usage = jnp.clip((2 * full_steps / (outcome.steps + 1)) ** 2, LEAST_FACTOR, 1)
     doubtful = _is_doubtful(problem, settings, exposure) & (outcome.status == Status.OK)
-    solved = Solved(outcome, evidence, marks, on_event, doubtful, usage)
+    solved = ForwardPass(outcome, evidence, marks, on_event, doubtful, usage)
     return solved, checkpoints and Record(window, checkpoints)
 
 
@@ -200,8 +200,8 @@ def gain(tighter: Problem, excursion: States, factor: Array) -> PerSample:
 
 
 def _compared(
-    problem: Problem, old: Solved, new: Solved, factor: PerSample, count: Array
-) -> tuple[Solved, PerSample]:
+    problem: Problem, old: ForwardPass, new: ForwardPass, factor: PerSample, count: Array
+) -> tuple[ForwardPass, PerSample]:
     """The better of the two solves, with its error, and the factor for the next; one if none."""
     rtol, excursion = bound_rtol(problem)[:, None, None], new.evidence.excursion[:, None]
     peak = peak_of(problem, new.evidence.excursion)[:, None]

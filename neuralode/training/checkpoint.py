@@ -14,7 +14,7 @@ from neuralode.storage.archive import StorageError, pack, read_archive, unpack, 
 from neuralode.training.optimisers import OptimiserState
 
 
-class Position(NamedTuple):
+class RunPosition(NamedTuple):
     """Where training stands. A step replaces it whole, so Ctrl-C never finds it half updated."""
 
     state: OptimiserState
@@ -58,7 +58,7 @@ class History:
             self.memory_bytes = max(self.memory_bytes, sizes.temp_size_in_bytes + passed)
 
 
-def save_checkpoint(path: Path, identity: Any, position: Position, history: History) -> None:
+def save_checkpoint(path: Path, identity: Any, position: RunPosition, history: History) -> None:
     header = {
         "identity": identity,
         "probes": history.probes,
@@ -76,7 +76,9 @@ def save_checkpoint(path: Path, identity: Any, position: Position, history: Hist
     write_archive(path, "checkpoint", header, arrays)
 
 
-def load_checkpoint(path: Path, identity: Any, like: Position) -> tuple[Position, History, Any]:
+def load_checkpoint(
+    path: Path, identity: Any, like: RunPosition
+) -> tuple[RunPosition, History, Any]:
     """Also gives the identity as it was first written."""
     header, arrays = read_archive(path, "checkpoint")
     if not {"loss", "seconds"} <= set(arrays):

@@ -16,7 +16,7 @@ import scipy  # its packages load on first use, and Adam needs no `optimize`
 from jaxtyping import PyTree
 from scipy import sparse
 
-from neuralode.training.checkpoint import History, Position, Round
+from neuralode.training.checkpoint import History, Round, RunPosition
 from neuralode.training.failures import Diagnosis
 from neuralode.training.jacobian import flatten, linearise, unflatten
 from neuralode.training.objective import Objective, step_key
@@ -61,11 +61,11 @@ class LeastSquares:
         self,
         objective: Objective,
         options: Mapping[str, Any],
-        position: Position,
+        position: RunPosition,
         history: History,
         budgets: list[int],
-        before_step: Callable[["LeastSquares", Position], None],
-        after_round: Callable[[Position], None],
+        before_step: Callable[["LeastSquares", RunPosition], None],
+        after_round: Callable[[RunPosition], None],
     ) -> None:
         self.objective, self.options, self.budgets = objective, options, budgets
         self.position, self.history = position, history
@@ -77,7 +77,7 @@ class LeastSquares:
         self.lower, self.upper = limits
         self.units = endless * np.nan if search.units is None else flatten(search.units)
 
-    def run(self) -> tuple[Position, str | None]:
+    def run(self) -> tuple[RunPosition, str | None]:
         """The last position, and why the search failed if it did."""
         starts = [self.first, *map(flatten, self.objective.search.starts)]
         ends = [self._from(start) for start in starts]
@@ -92,7 +92,7 @@ class LeastSquares:
             stage_step=0 if end.converged else self.budgets[-1],
         ), None
 
-    def gradient(self, position: Position, batch: PyTree) -> PyTree:
+    def gradient(self, position: RunPosition, batch: PyTree) -> PyTree:
         x = flatten(position.state.params)
         found = linearise(
             self.objective, x, batch, self.options, position.key, position.step, self.history

@@ -17,7 +17,7 @@ from rich.console import Console
 from neuralode.settings.training import LoopSettings
 from neuralode.settings.validation import SettingsError
 from neuralode.storage.archive import digest
-from neuralode.training.checkpoint import History, Position, load_checkpoint, save_checkpoint
+from neuralode.training.checkpoint import History, RunPosition, load_checkpoint, save_checkpoint
 from neuralode.training.failures import is_refusal
 from neuralode.training.least_squares import LeastSquares
 from neuralode.training.objective import Objective, batch_length
@@ -46,7 +46,7 @@ class TrainingError(RuntimeError):
 
 
 class GradientSource(Protocol):
-    def gradient(self, position: Position, batch: PyTree) -> PyTree:
+    def gradient(self, position: RunPosition, batch: PyTree) -> PyTree:
         """The gradient that training would get on `batch`, at no further compilation."""
 
 
@@ -70,7 +70,7 @@ def train(
     seed: int = 0,
     checkpoint: Path | None = None,
     label: str | None = None,
-    probe: Callable[[GradientSource, Position], dict[str, Any] | None] | None = None,
+    probe: Callable[[GradientSource, RunPosition], dict[str, Any] | None] | None = None,
     on_save: Callable[[History], None] | None = None,
 ) -> Trained:
     """Minimises `objective`, handing `options` to its loss for `solve`.
@@ -101,7 +101,7 @@ def train(
     failure, restored_steps = None, position.step
     due = time.monotonic()  # saving after the first step finds an unwritable folder at once
 
-    def keep(reached: Position, save: bool = False) -> None:
+    def keep(reached: RunPosition, save: bool = False) -> None:
         nonlocal position, due
         position, began = reached, time.monotonic()
         if checkpoint and (save or began >= due):
@@ -111,7 +111,7 @@ def train(
             spent = time.monotonic() - began
             due = began + max(SECONDS_BETWEEN_CHECKPOINTS, TRAINING_PER_SAVING * spent)
 
-    def before_step(source: GradientSource, at: Position) -> None:
+    def before_step(source: GradientSource, at: RunPosition) -> None:
         show(sum(budgets[: at.stage]) + at.stage_step if optimiser else at.step, history)
         if probe and (found := probe(source, at)):
             history.probes[at.step] = found
@@ -160,8 +160,8 @@ def train(
 
 
 def _advance(
-    position: Position, take_step: TrainingStep, settings: LoopSettings
-) -> tuple[Position, str | None]:
+    position: RunPosition, take_step: TrainingStep, settings: LoopSettings
+) -> tuple[RunPosition, str | None]:
     """Takes one step. On failure, gives the reason and stays put."""
     stage = take_step.objective.stages[position.stage]
     batch = stage.batches(position.step)
@@ -195,7 +195,7 @@ def _advance(
     return position, None
 
 
-def _skip(position: Position, take_step: TrainingStep) -> Position | None:
+def _skip(position: RunPosition, take_step: TrainingStep) -> RunPosition | None:
     """Passes over a batch whose gradient was refused, unless too many were in a row."""
     history, state = take_step.history, position.state
     if history.skipped[-MOST_SKIPS:] == list(range(position.step - MOST_SKIPS, position.step)):
@@ -212,7 +212,7 @@ def _skip(position: Position, take_step: TrainingStep) -> Position | None:
     )
 
 
-def _next_stage(position: Position, take_step: TrainingStep) -> Position:
+def _next_stage(position: RunPosition, take_step: TrainingStep) -> RunPosition:
     position = position._replace(stage=position.stage + 1)
     if position.stage == len(take_step.objective.stages):
         return position
@@ -225,7 +225,7 @@ def _next_stage(position: Position, take_step: TrainingStep) -> Position:
 
 def _first_position(
     objective: Objective, optimiser: Optimiser | None, settings: LoopSettings, seed: int
-) -> Position:
+) -> RunPosition:
     params = jax.device_get(eqx.filter(objective.params, eqx.is_inexact_array))
     size = sum(leaf.size for leaf in jax.tree.leaves(params))
     if size == 0:
@@ -235,7 +235,7 @@ def _first_position(
         state = jax.jit(optimiser.init)(params)
     devices = count_devices(settings.devices, batch_length(objective.stages[-1].batches(0)), size)
     key = np.array([1, seed], np.uint32)  # the data of a key, but not of `jax.random.key(seed)`
-    return Position(state, state.params, math.inf, key, 0, 0, 0, devices, FIRST_STEP_LIMIT)
+    return RunPosition(state, state.params, math.inf, key, 0, 0, 0, devices, FIRST_STEP_LIMIT)
 
 
 def _described(option: object) -> object:
@@ -243,9 +243,9 @@ def _described(option: object) -> object:
     return option if isinstance(option, str | float | int | None) else type(option).__name__
 
 
-def _with_python_counters(position: Position) -> Position:
+def _with_python_counters(position: RunPosition) -> RunPosition:
     state, best, best_loss, key, *counters = position
-    return Position(state, best, float(best_loss), np.asarray(key), *map(int, counters))
+    return RunPosition(state, best, float(best_loss), np.asarray(key), *map(int, counters))
 
 
 def _stage_budgets(objective: Objective, steps: int) -> list[int]:

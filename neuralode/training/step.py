@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from neuralode.core.solution import Work
-from neuralode.training.checkpoint import History, Position
+from neuralode.training.checkpoint import History, RunPosition
 from neuralode.training.compiling import compile_timed, jit_for_one_use
 from neuralode.training.failures import Diagnosis
 from neuralode.training.objective import Objective, batch_length, step_key
@@ -69,11 +69,11 @@ class TrainingStep:
         """The trained arrays, joined with the rest of the user's parameters."""
         return eqx.combine(params, self._frozen)
 
-    def options(self, position: Position) -> dict[str, Any]:
+    def options(self, position: RunPosition) -> dict[str, Any]:
         limit = {"max_steps": position.step_limit} if self._fits_limit else {}
         return self._options | limit
 
-    def __call__(self, position: Position, batch: PyTree, factor: float) -> StepResult:
+    def __call__(self, position: RunPosition, batch: PyTree, factor: float) -> StepResult:
         arguments = (
             position.state,
             self.devices.deal(batch),
@@ -89,7 +89,7 @@ class TrainingStep:
         seconds = time.perf_counter() - began
         return StepResult(state, gradient, loss, bool(solved), Verdict(int(verdict)), seconds)
 
-    def gradient(self, position: Position, batch: PyTree) -> PyTree:
+    def gradient(self, position: RunPosition, batch: PyTree) -> PyTree:
         state = position.state
         if state.trial is not None:
             state = state._replace(trial=state.params)
@@ -99,7 +99,7 @@ class TrainingStep:
             return self.gradient(position._replace(step_limit=limit), batch)
         return jax.device_get(outcome.gradient)
 
-    def larger_limit(self, position: Position, batch: PyTree) -> int | None:
+    def larger_limit(self, position: RunPosition, batch: PyTree) -> int | None:
         """A step limit to try next, if the fitted one is all that made an evaluation fail."""
         if not self._fits_limit or position.step_limit >= LAST_STEP_LIMIT:
             return None
@@ -112,7 +112,7 @@ class TrainingStep:
         usual = max(((w.steps + w.rejected) // w.samples for w in self._passes), default=0)
         return max(2 * position.step_limit, usual * 3 // 2)
 
-    def explain_failure(self, position: Position, batch: PyTree) -> str:
+    def explain_failure(self, position: RunPosition, batch: PyTree) -> str:
         point, key = _point(jax.device_get(position.state)), step_key(position.key, position.step)
         options = self.options(position)
         complaint = self._diagnosis(point, batch, key, options)
@@ -122,7 +122,7 @@ class TrainingStep:
         return self.objective.mean_loss(self.whole(params), batch, key, **options)
 
     def _compile(
-        self, name: tuple[Any, ...], arguments: tuple[Any, ...], position: Position, length: int
+        self, name: tuple[Any, ...], arguments: tuple[Any, ...], position: RunPosition, length: int
     ) -> jax.stages.Compiled:
         # Errors are off because raising from compiled code costs time on every step.
         options = self.options(position) | {"throw": False}

@@ -5,13 +5,13 @@ timing, so that a run gives the same bits each time.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-from jax.extend.core import Jaxpr, subjaxprs
 from jaxtyping import Array
 
 from neuralode.core.problem import Problem
+from neuralode.internals.arithmetic import count_work
 from neuralode.transforms.tiles import Tiles
 
 MOST_TILES = 64
@@ -37,8 +37,9 @@ class Cost(NamedTuple):
             return jax.ShapeDtypeStruct(x.shape[levels:], x.dtype)
 
         params = tuple(one(x, sum(own)) for x, own in zip(problem.params, problem.batch.levels))
-        field = jax.make_jaxpr(problem.system.field)
-        return _cost(field(params, one(problem.origin, 1), one(problem.y0, 1)).jaxpr)
+        work = count_work(problem.system.field, params, one(problem.origin, 1), one(problem.y0, 1))
+        flops = work.product_flops + CONVOLUTION_WEIGHT * work.convolution_flops
+        return cls(flops + ENTRY_FLOPS * work.other_entries, work.matrix_bytes)
 
 
 def tiles_for(problem: Problem, cost: Cost) -> Tiles | None:
@@ -61,20 +62,3 @@ def tiles_for(problem: Problem, cost: Cost) -> Tiles | None:
 def native_is_faster(problem: Problem, cost: Cost, tiles: Tiles | None) -> bool:
     flops = 0 if tiles else math.prod(problem.batch.shape) * cost.flops
     return flops <= MOST_FLOPS and cost.matrix_bytes <= MOST_MATRIX_BYTES
-
-
-def _cost(jaxpr: Jaxpr) -> Cost:
-    parts = [_cost(inner) for inner in subjaxprs(jaxpr)]
-    for equation in jaxpr.eqns:
-        inputs: list[Any] = [x.aval for x in equation.invars]
-        entries = sum(getattr(x.aval, "size", 0) for x in equation.outvars)
-        if equation.primitive.name == "dot_general":
-            summed = equation.params["dimension_numbers"][0][0]
-            terms = math.prod(inputs[0].shape[axis] for axis in summed)
-            parts.append(Cost(2 * entries * terms, max(x.size * x.dtype.itemsize for x in inputs)))
-        elif equation.primitive.name == "conv_general_dilated":
-            channels = inputs[1].shape[equation.params["dimension_numbers"].rhs_spec[0]]
-            parts.append(Cost(2 * entries * inputs[1].size / channels * CONVOLUTION_WEIGHT, 0))
-        else:
-            parts.append(Cost(ENTRY_FLOPS * entries, 0))
-    return Cost(sum(x.flops for x in parts), sum(x.matrix_bytes for x in parts))

@@ -15,7 +15,7 @@ from neuralode.transforms.tiles import Tiles
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Record:
+class TiledRecord:
     """What a forward pass kept, for each of its tiles."""
 
     content: Any
@@ -41,10 +41,12 @@ def run_forward(
         if worth_it and (native := _compiled(storing, settings, (tiled,), axes and (axes,))):
             outcome, content = native(tiled)
             LAST_BACKEND.set("native")
-            return tiles.joined_rows(outcome) if tiles else outcome, Record(content, tiles, True)
+            return tiles.joined_rows(outcome) if tiles else outcome, TiledRecord(
+                content, tiles, True
+            )
     outcome, content = forward(problem)
     LAST_BACKEND.set("xla")
-    return outcome, Record(content, None, False)
+    return outcome, TiledRecord(content, None, False)
 
 
 def run_backward(

@@ -30,6 +30,11 @@ def jvp_with_times(problem: Problem, settings: Settings, dot: Any) -> tuple[Outc
     if not jax.tree.leaves(tangents):
         return solved(jax.lax.stop_gradient(problem), settings), None
 
+    if settings.is_derivative and problem.system.many_kinks:
+        raise ValueError(
+            "a second derivative depends on where the field's kinks are crossed, and this one has "
+            "too many to locate. Use a smooth activation, or error_control='local' to ignore them"
+        )
     outcome, ys_dot = settings.gradient.jvp(problem, settings, tangents)
     if dot.ts is not None:
         reached = (problem.ts <= outcome.t[:, None])[..., None]

@@ -31,24 +31,24 @@ NEGLIGIBLE = 1e-6  # beside the loss at its peak: a gradient that has died away 
 MOST_PASSES = 6  # by then the tolerances have fallen by up to ten decades
 
 
-class Pass(NamedTuple):
+class BackwardPass(NamedTuple):
     progress: Progress
     state: AdjointState
 
 
-class Verdict(NamedTuple):
-    best: Pass
+class Judgement(NamedTuple):
+    best: BackwardPass
     doubtful: Bool[Array, " samples"]
     wanted: Array  # the factor by which to tighten the next pass; one if there is none
 
 
 def pull_back_controlled(
-    pull_back: Callable[[Array, Record], tuple[Pass, Record]],
+    pull_back: Callable[[Array, Record], tuple[BackwardPass, Record]],
     yardstick: Yardstick,
-    start: Pass,
+    start: BackwardPass,
     record: Record,
     evidence: forward.Evidence,
-) -> Pass:
+) -> BackwardPass:
     """Repeat `pull_back(tightening, record)`, which sets out from `start`, until it is believed."""
     problem = yardstick.problem
     rtol, one = forward.bound_rtol(problem), jnp.ones((), problem.y0.dtype)
@@ -60,7 +60,7 @@ def pull_back_controlled(
     # A step's estimate is of one order lower than its error, which tells at tight tolerances.
     overstated = jnp.clip((rtol / forward.LOOSE_RTOL) ** 0.2, 0.3, 1)
 
-    def first(new: Pass) -> Verdict:
+    def first(new: BackwardPass) -> Judgement:
         # The costate shows what the trajectory's local errors have done to the loss.
         local = STEP_ERROR * overstated * evidence.full_steps * evidence.tightening
         local += (
@@ -76,9 +76,11 @@ def pull_back_controlled(
             risk += evidence.error * evidence.length / 2 * nearness
         unaided = few & (new.state.spent > UNAIDED * evidence.full_steps + LEAST_SPENT)
         doubtful = ((risk > TRUSTED) | unaided) & (new.progress.status == Status.OK)
-        return Verdict(new, doubtful, jnp.where(doubtful.any(), forward.FIRST_FACTOR, one))
+        return Judgement(new, doubtful, jnp.where(doubtful.any(), forward.FIRST_FACTOR, one))
 
-    def compared(verdict: Verdict, new: Pass, left: PerSample, may_repeat: Array) -> Verdict:
+    def compared(
+        verdict: Judgement, new: BackwardPass, left: PerSample, may_repeat: Array
+    ) -> Judgement:
         old, doubtful, _ = verdict
         state = new.state._replace(
             scales=jax.tree.map(jnp.maximum, new.state.scales, old.state.scales)
@@ -103,9 +105,11 @@ def pull_back_controlled(
             evaluations=old.progress.evaluations + new.progress.evaluations,
         )
         wanted = jnp.min(AIM / (4 * error), where=still, initial=forward.FIRST_FACTOR)
-        return Verdict(Pass(progress, state), still, jnp.where(again, wanted, one))
+        return Judgement(BackwardPass(progress, state), still, jnp.where(again, wanted, one))
 
-    def repeat(carry: tuple[Array, Array, Verdict, Record]) -> tuple[Array, Array, Verdict, Record]:
+    def repeat(
+        carry: tuple[Array, Array, Judgement, Record],
+    ) -> tuple[Array, Array, Judgement, Record]:
         count, tightening, verdict, record = carry
         factors = forward.next_factor(
             problem.tightened(tightening * evidence.tightening), verdict.wanted
@@ -121,5 +125,5 @@ def pull_back_controlled(
         )
         return count + 1, tightening, verdict, record
 
-    carry = (jnp.int32(0), one, Verdict(start, rtol < 0, one), record)
+    carry = (jnp.int32(0), one, Judgement(start, rtol < 0, one), record)
     return jax.lax.while_loop(lambda x: (x[0] == 0) | (x[2].wanted < 1), repeat, carry)[2].best

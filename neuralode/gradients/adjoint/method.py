@@ -11,7 +11,7 @@ from neuralode.core.problem import Outcome, PerSample, Problem, Settings
 from neuralode.core.solution import Status
 from neuralode.gradients.adjoint.error_control import Entrywise, ErrorControl, Normwise
 from neuralode.gradients.adjoint.excerpt import Excerpt
-from neuralode.gradients.adjoint.global_error import Pass, pull_back_controlled
+from neuralode.gradients.adjoint.global_error import BackwardPass, pull_back_controlled
 from neuralode.gradients.adjoint.stepper import AdjointState, AdjointStepper
 from neuralode.gradients.adjoint.yardstick import Yardstick
 from neuralode.stepping.forward import peak_of
@@ -59,17 +59,17 @@ class Adjoint(ReverseMode):
         lost = seed.start > evidence.t_accurate
         progress = Progress.start(-jnp.minimum(seed.start, evidence.t_accurate), problem.end)
         progress = progress._replace(status=progress.status + Status.INACCURATE.value * lost)
-        start = Pass(progress, AdjointState.start(problem, params))
+        start = BackwardPass(progress, AdjointState.start(problem, params))
 
         def remaining(progress: Progress) -> PerSample:
             return jnp.where(progress.status == Status.OK, -progress.t, 0)
 
-        def pull_back(tightening: Array, trajectory: Record) -> tuple[Pass, Record]:
+        def pull_back(tightening: Array, trajectory: Record) -> tuple[BackwardPass, Record]:
             forward = problem.tightened(tightening * evidence.tightening)
             backward = problem.tightened(tightening * jnp.ones_like(problem.end))
             backward = backward.replace(atol=floor(forward, peak))
 
-            def through_window(carry: tuple[Pass, Record]) -> tuple[Pass, Record]:
+            def through_window(carry: tuple[BackwardPass, Record]) -> tuple[BackwardPass, Record]:
                 (progress, state), trajectory = carry
                 trajectory, replayed = rewind(forward, settings, trajectory, remaining(progress))
                 progress = progress._replace(status=jnp.maximum(progress.status, replayed))
@@ -86,7 +86,7 @@ class Adjoint(ReverseMode):
                     window,
                 )
                 progress, own = march(stepper, progress, near.opened(state))
-                return Pass(progress, near.merged(state, own)), trajectory
+                return BackwardPass(progress, near.merged(state, own)), trajectory
 
             return jax.lax.while_loop(
                 lambda carry: (remaining(carry[0].progress) > 0).any(),

@@ -38,7 +38,7 @@ class Probe(NamedTuple):
 Look = Callable[[Array, Array], Probe]
 
 
-class Search(NamedTuple):
+class Bracket(NamedTuple):
     """Nothing is crossed up to `before`. The next round samples from there to `until`."""
 
     before: Probe
@@ -58,7 +58,7 @@ def first_crossing(
     noise: Array,
     sharp: np.ndarray,
     wanted: Array,
-) -> Search:
+) -> Bracket:
     """Narrow `before` and `limit` onto the first crossing of each `wanted` sample, if it has one.
 
     Gaps are known to within `noise`. A `sharp` surface is located to the rounding of time, and the
@@ -66,7 +66,7 @@ def first_crossing(
     """
     h = end - start.t
 
-    def narrow(search: Search) -> Search:
+    def narrow(search: Bracket) -> Bracket:
         before, until, limit = search[:3]
         bracketed = limit.crossed.any(axis=1) & (until == limit.t)
         nodes = jnp.where(bracketed, _around_guess(before, limit), NODES.astype(h.dtype)[:, None])
@@ -99,13 +99,13 @@ def first_crossing(
         closeness = jnp.where((limit.crossed & sharp).any(axis=1), 0, 1e-2 * problem.rtol[:, 0] * h)
         close = limit.t - before.t <= closeness + problem.eps * (2 * limit.t + 1e-3 * h)
         new = before, until, limit, widest, turns, ~close & (turns <= MOST_TURNS)
-        return Search._make([*select(search.searching, new, search[:-1]), search.rounds + 1])
+        return Bracket._make([*select(search.searching, new, search[:-1]), search.rounds + 1])
 
     # A switch that has waited for another is crossed from the start, if only for a moment.
     soon = jnp.minimum(start.t + problem.eps * (start.t + 1e-3 * h), end)
     until = jnp.where(start.crossed.any(axis=1), soon, end)
     start = start._replace(crossed=jnp.zeros_like(start.crossed))
-    search = Search(start, until, start._replace(t=end), start.gaps, 0 * h, wanted, jnp.int32(0))
+    search = Bracket(start, until, start._replace(t=end), start.gaps, 0 * h, wanted, jnp.int32(0))
     search = jax.lax.while_loop(
         lambda x: x.searching.any() & (x.rounds < MOST_ROUNDS), narrow, search
     )

@@ -108,6 +108,14 @@ def test_switch_in_a_field_that_has_no_derivative():
     assert end(field, 1.0, 2) == pytest.approx(0.5, rel=1e-4)
 
 
+def test_second_derivative_through_many_kinks_is_refused():
+    def loss(a):
+        return end(lambda t, y: jax.nn.relu(y - jnp.linspace(0, 1, 500)).mean(), a, 1)
+
+    with pytest.raises(ValueError, match="too many to locate"):
+        jax.eval_shape(jax.grad(jax.grad(loss)), 0.5)
+
+
 def test_dry_friction_is_loud():
     def field(t, y):
         return jnp.array([y[1], -y[0] - 0.3 * jnp.sign(y[1])])

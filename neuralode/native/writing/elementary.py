@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from neuralode.native.assembly import Vector, width
+from neuralode.native.writing.assembly import Vector, width
 
 DOUBLE = np.dtype("float64")
 # ln 2 in two parts. The first has so few bits that its multiples are exact.

@@ -5,10 +5,10 @@ import itertools
 
 import numpy as np
 
-from neuralode.native.assembly import BYTE, Function, Vector, suffix, type_name, width
 from neuralode.native.graph import BOOL, INDEX
 from neuralode.native.machine import VECTOR_BYTES
 from neuralode.native.views import Shape
+from neuralode.native.writing.assembly import BYTE, Function, Vector, suffix, type_name, width
 
 MOST_PIECES = 8  # beyond this many loads or stores, one gather or scatter is no slower
 

@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from neuralode.native import indexing, linear_algebra, products
-from neuralode.native.arithmetic import OPERATIONS
 from neuralode.native.graph import BOOL, INDEX, Combine, Graph, Routine, Unsupported, scalar
 from neuralode.native.machine import MOST_IN_REGISTERS
-from neuralode.native.parsing import Instruction, Region
+from neuralode.native.translating import indexing, linear_algebra, products
+from neuralode.native.translating.parsing import Instruction, Region
 from neuralode.native.views import Array, Shape, View, layout, stored
+from neuralode.native.writing.arithmetic import OPERATIONS
 
 MOST_INLINED = 500  # operations on small arrays, which are code in the caller itself
 MOST_SORTED = 512  # sorting compares all pairs

@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from neuralode.native import elementary
-from neuralode.native.assembly import Vector, suffix, type_name
-from neuralode.native.elementary import as_signed, c_function
 from neuralode.native.graph import BOOL
+from neuralode.native.writing import elementary
+from neuralode.native.writing.assembly import Vector, suffix, type_name
+from neuralode.native.writing.elementary import as_signed, c_function
 
 
 def evaluate(kind: str, dtype: np.dtype, *operands: Vector) -> Vector:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from neuralode.native.graph import Unsupported
-from neuralode.native.parsing import Instruction, Region, Type, parse
+from neuralode.native.translating.parsing import Instruction, Region, Type, parse
 from neuralode.native.views import View
 
 MOST_UNROLLED = 4

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from neuralode.native.graph import Combine, Graph, Unsupported
-from neuralode.native.indexing import Window, reverse
-from neuralode.native.parsing import Instruction
+from neuralode.native.translating.indexing import Window, reverse
+from neuralode.native.translating.parsing import Instruction
 from neuralode.native.views import SHORT_AXIS, View, layout, stored
 
 FEW_TERMS = 4

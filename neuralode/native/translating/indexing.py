@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from neuralode.native.graph import INDEX, Combine, Graph, scalar
-from neuralode.native.parsing import Instruction
+from neuralode.native.translating.parsing import Instruction
 from neuralode.native.views import Array, Shape, View
 
 # What an array holds before all its parts are written.

@@ -6,12 +6,12 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
-from neuralode.native import memory
-from neuralode.native.arithmetic import evaluate
-from neuralode.native.assembly import Function, Vector, width
 from neuralode.native.graph import INDEX, Formula, Op, scalar
 from neuralode.native.machine import ACCUMULATORS, MOST_IN_REGISTERS, VECTOR_BYTES
 from neuralode.native.views import Array, Shape, View, stored
+from neuralode.native.writing import memory
+from neuralode.native.writing.arithmetic import evaluate
+from neuralode.native.writing.assembly import Function, Vector, width
 
 FEW_OPERATIONS, ROWS_FOLDED = 8, 4
 LONG_CHAINS = ("tanh", "exponential", "logistic", "log", "log_plus_one", "sine", "cosine")

@@ -1,0 +1,1 @@
+"""From the graph's operations to LLVM's text, already vectorised."""
