@@ -93,7 +93,7 @@ def flattened(source: ClosedJaxpr, wanted: Callable[[JaxprEqn], bool]) -> Closed
             return None
         if name == "cond":
             return _all_branches(inner, inputs[0], inputs[1:], inline)
-        return _unrolled(params, inputs, inline) if name == "scan" else None
+        return _unrolled(equation, inputs, inline) if name == "scan" else None
 
     return jax.make_jaxpr(lambda *arguments: run(source, arguments, inline))(*source.in_avals)
 
@@ -112,16 +112,16 @@ def _all_branches(branches: list, index: Array, inputs: list[Array], rule: Rule)
     return [jax.lax.select_n(index, *cases) for cases in zip(*map(branch, range(len(branches))))]
 
 
-def _unrolled(params: dict[str, Any], inputs: list[Array], rule: Rule) -> list[Array] | None:
-    body, length = params["jaxpr"], params["length"]
+def _unrolled(scan: Any, inputs: list[Array], rule: Rule) -> list[Array] | None:
+    body, length = scan.params["jaxpr"], scan.params["length"]
     if not 0 < length * len(body.jaxpr.eqns) <= MOST_UNROLLED:
         return None
     # The inputs are constants, carried values and scanned ones. Only the last lose an axis.
     scanned = sum(jnp.ndim(x) > y.aval.ndim for x, y in zip(inputs, body.jaxpr.invars))
-    carried = params["num_carry"] if "num_carry" in params else len(params["ft_in"][1])
+    carried = sum(x.aval.ndim == y.aval.ndim for x, y in zip(scan.outvars, body.jaxpr.outvars))
     fixed = len(inputs) - scanned - carried
     carry, rows = inputs[fixed : fixed + carried], {}
-    for i in reversed(range(length)) if params["reverse"] else range(length):
+    for i in reversed(range(length)) if scan.params["reverse"] else range(length):
         sliced = [x[i] for x in inputs[fixed + carried :]]
         outputs = run(body, [*inputs[:fixed], *carry, *sliced], rule)
         carry, rows[i] = outputs[:carried], outputs[carried:]
