@@ -110,8 +110,12 @@ def _split(contender: Contender, work: Workload) -> Callable[[float], Compiled]:
     parts = [part(i) for i in range(PARTS)]
     program = measure.compiled(run, *parts[0], 1e-3)
 
+    def on_thread(own: tuple, rtol: Any) -> tuple:
+        with jax.enable_x64(work.ts.dtype == np.float64):  # each thread has its own setting
+            return jax.device_get(program.function(*own, rtol))
+
     def together(rtol: Any) -> tuple:
-        results = THREADS.map(lambda x: jax.device_get(program.function(*x, rtol)), parts)
+        results = THREADS.map(lambda own: on_thread(own, rtol), parts)
         gradients, steps, _ = zip(*results)
         return jax.tree.map(lambda *x: sum(x) / PARTS, *gradients), max(steps)
 
