@@ -27,6 +27,9 @@ TRUSTED, AIM, BOUND = 20.0, 10.0, 50.0
 # small model's pass is repeated if it spent this much of its tolerance for each full forward step.
 UNAIDED, LEAST_SPENT = 1.5, 0.02
 STEP_ERROR = 0.12  # in rtol: what a full forward step adds to a typical component
+# A state that swings about a mean this much larger loses its phase to rounding at any tolerance.
+# A small model's pass is then doubted, as if it were longer by this margin.
+COARSE, COARSE_MARGIN = 10, 4
 NEGLIGIBLE = 1e-6  # beside the loss at its peak: a gradient that has died away is not chased
 MOST_PASSES = 6  # by then the tolerances have fallen by up to ten decades
 
@@ -60,12 +63,13 @@ def pull_back_controlled(
     # A step's estimate is of one order lower than its error, which tells at tight tolerances.
     overstated = jnp.clip((rtol / forward.LOOSE_RTOL) ** 0.2, 0.3, 1)
 
+    rounding = forward.rounding(problem, evidence.excursion)
+    coarse = few & (rounding > COARSE * problem.eps) & (evidence.length > 2)
+
     def first(new: BackwardPass) -> Judgement:
         # The costate shows what the trajectory's local errors have done to the loss.
         local = STEP_ERROR * overstated * evidence.full_steps * evidence.tightening
-        local += (
-            jnp.sqrt(evidence.full_steps) * forward.rounding(problem, evidence.excursion) / rtol
-        )
+        local += jnp.sqrt(evidence.full_steps) * rounding / rtol
         summed = overstated * new.state.spent + evidence.error + local * new.state.magnification
         scales, result = new.state.scales, new.state[:2]
         seen = scales.with_noise(rtol)
@@ -74,6 +78,7 @@ def pull_back_controlled(
             # An error in phase also turns the costate, which matters to an entry that is near zero.
             nearness = yardstick.worst(yardstick.least_sizes(seen), result, seen)
             risk += evidence.error * evidence.length / 2 * nearness
+            risk += jnp.where(coarse, rounding / rtol * (COARSE_MARGIN * evidence.length) ** 3, 0)
         unaided = few & (new.state.spent > UNAIDED * evidence.full_steps + LEAST_SPENT)
         doubtful = ((risk > TRUSTED) | unaided) & (new.progress.status == Status.OK)
         return Judgement(new, doubtful, jnp.where(doubtful.any(), forward.FIRST_FACTOR, one))

@@ -19,7 +19,7 @@ from neuralode.transforms.backward import Seed
 from neuralode.transforms.method import ParamsOrNone
 
 LEAST_SIZE = 0.03  # of its natural size: an entry near zero is measured against this
-LEAST_SWING = 0.02  # of its size, for a component at rest
+AT_REST, LEAST_SWING = 3e-3, 0.02  # of its size: a component that moves less is given this swing
 
 Entries = tuple[States, ParamsOrNone]  # like the costate and the gradient
 
@@ -37,7 +37,8 @@ class Yardstick(NamedTuple):
     def of(cls, problem: Problem, evidence: Evidence, ys: Array, seed: Seed) -> "Yardstick":
         excursion, share = evidence.excursion, 1 / jnp.sqrt(1 + 4 * evidence.full_steps)
         peak, given = peak_of(problem, excursion), problem.atol / problem.rtol
-        swing, weights = jnp.maximum(excursion, LEAST_SWING * peak) + given, jnp.abs(seed.ys_bar)
+        least = jnp.where(excursion > AT_REST * peak, 0, LEAST_SWING * peak)
+        swing, weights = jnp.maximum(excursion, least) + given, jnp.abs(seed.ys_bar)
         at_saves = jnp.sum(weights * jnp.fmin(jnp.abs(ys), swing[:, None]), axis=(1, 2))
         at_peaks = jnp.sum(weights.sum(axis=1) * swing, axis=1)
         return cls(problem, peak + given, swing, at_saves, at_peaks, share, seed.y0_wanted)
