@@ -26,7 +26,16 @@ from benchmarks.scaling import scaling_rows
 from benchmarks.stochastic import stochastic_memory_rows, stochastic_rows
 from benchmarks.workloads import WORKLOADS
 
-PER_WORKLOAD = ("gradient", "forward", "work-precision")
+FEW = ["small", "mid", "trained"]
+SLOW_IN_FLOAT64 = ("wide", "convolutional", "ode-block")  # the peers' searches take minutes each
+PER_WORKLOAD = {  # each one's usual workloads, by precision
+    "gradient": {
+        "float32": list(WORKLOADS),
+        "float64": [name for name in WORKLOADS if name not in SLOW_IN_FLOAT64],
+    },
+    "forward": {"float32": FEW},
+    "work-precision": {"float64": FEW},
+}
 RACES = {
     "mechanisms": mechanism_rows,
     "features": feature_rows,
@@ -47,8 +56,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("--only", nargs="+", choices=names, default=names, help="which benchmarks (default: all)")
-    add("--workloads", nargs="+", choices=WORKLOADS, help="default: all")
-    add("--precisions", nargs="+", choices=["float32", "float64"], help="default: both")
+    add("--workloads", nargs="+", choices=WORKLOADS, help="in place of the usual ones")
+    add("--precisions", nargs="+", choices=["float32", "float64"], help="likewise")
     add("--no-adjoints", action="store_true", help="leave out adjoint-ODE peers on networks")
     add("--all-peers", action="store_true", help="also time those that were far behind before")
     add("--quick", action="store_true", help="a few minutes: one workload, and a case of each")
@@ -72,20 +81,19 @@ def main() -> None:
 def workload_rows(
     benchmark: str, referee: Referee, args: argparse.Namespace
 ) -> Iterable[dict[str, Any]]:
-    few = benchmark == "work-precision"
-    usual = ["small"] if args.quick else ["small", "mid", "trained"] if few else WORKLOADS
-    precisions = ["float32"] if args.quick else ["float64"] if few else ["float32", "float64"]
-    for precision in args.precisions or precisions:
-        for name in args.workloads or usual:
-            for mode in workload(name).modes[-1 if few else 0 :]:
+    usual = {"float32": ["small"]} if args.quick else PER_WORKLOAD[benchmark]
+    for precision in args.precisions or usual:
+        for name in args.workloads or usual.get(precision, FEW):
+            for mode in workload(name).modes[-1 if benchmark == "work-precision" else 0 :]:
                 print(f"{benchmark}: {name}, {mode}, {precision}", flush=True)
                 key = name, mode, precision
-                if few:
+                if benchmark == "work-precision":
                     yield from speed.work_precision_rows(referee, key)
                 elif benchmark == "forward":
                     yield from speed.forward_rows(referee, key)
                 else:
-                    yield from speed.gradient_rows(referee, key, not args.no_adjoints)
+                    adjoints = precision == "float32" or args.all_peers
+                    yield from speed.gradient_rows(referee, key, adjoints and not args.no_adjoints)
 
 
 def write(name: str, rows: pd.DataFrame, folder: Path) -> None:

@@ -35,6 +35,7 @@ class Contender:
     limit: int | None = None
     fixed_rtol: bool = False  # whether the tolerance must be known when it is compiled
     split: bool = False  # whether the samples are shared out among the cores
+    like: str = ""  # an earlier contender that takes the same steps
 
     def forward(self, work: Workload, mode: str) -> Callable[..., tuple[Array, tuple]]:
         """`(params, y0, rtol) -> (loss, (ys, the most trial steps of any sample))`."""
@@ -131,5 +132,13 @@ for method in (diffrax.Tsit5, diffrax.Dopri5):
         Contender(f"{label} backsolve", "adjoint ODE", with_diffrax(method, backsolve)),
         Contender(f"{label} seminorm", "adjoint ODE", with_diffrax(method, seminorm)),
     ]
+# With diffrax's own number of checkpoints, about the root of the step limit, and not one a step.
+LEAN = Contender(
+    "diffrax Tsit5 lean",
+    "backprop",
+    with_diffrax(diffrax.Tsit5, lambda *_: diffrax.RecursiveCheckpointAdjoint()),
+    fitted=True,
+    like=DIFFRAX[0].name,
+)
 # Our tiles use every core, so diffrax gets them too.
 SPLIT = [replace(x, name=f"{x.name} split", split=True) for x in DIFFRAX if x.fitted]

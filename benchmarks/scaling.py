@@ -1,27 +1,17 @@
 """Memory and time against steps, saves, batch size and parameter count."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
-import diffrax
 import jax
 import numpy as np
 
 from benchmarks import measure
-from benchmarks.contenders import (
-    DIFFRAX,
-    OUR_BACKPROP,
-    OUR_BACKSOLVE,
-    OURS,
-    Contender,
-    ours,
-    with_diffrax,
-)
+from benchmarks.contenders import DIFFRAX, LEAN, OUR_BACKPROP, OUR_BACKSOLVE, OURS, Contender
 from benchmarks.workloads import Workload, long_span, network
 
-# With diffrax's own number of checkpoints, about the root of the step limit, and not one a step.
-LEAN = with_diffrax(diffrax.Tsit5, lambda *_: diffrax.RecursiveCheckpointAdjoint())
-PEERS = [DIFFRAX[0], Contender("diffrax Tsit5 lean", "backprop", LEAN, fitted=True)]
+PEERS = [DIFFRAX[0], LEAN]
 RTOL = 1e-4
 SPAN_OF_500_STEPS = 150
 
@@ -36,7 +26,7 @@ def series(quick: bool) -> Iterator[tuple[str, int, Workload, str, list[Contende
         yield "saves", saves, network(32, (2, 64, 64, 2), saves, 4), "shared", main
     for samples in (32, 320, 3200):
         yield "batch", samples, network(samples, (2, 64, 64, 2), 40, 4), "per-sample", main
-    for width in (32, 128, 512):
+    for width in (32, 100, 320):
         work = network(32, (2, width, width, 2), 40, 4)
         yield "parameters", len(measure.flat(work.params)), work, "per-sample", main
 
@@ -47,22 +37,23 @@ def scaling_rows(quick: bool) -> Iterator[dict[str, Any]]:
         yield from _at_equal_tolerance(quick)
 
 
+def _steps(contender: Contender, work: Workload, mode: str) -> int:
+    run = measure.runner(replace(contender, limit=100_000), work, mode, "solution")
+    return int(measure.compiled(run, work.params, work.y0, RTOL).call()[1])
+
+
 def _at_equal_tolerance(quick: bool) -> Iterator[dict[str, Any]]:
     """Step limits are cut to the steps that a forward solve has counted."""
     for axis, size, work, mode, contenders in series(quick):
-        work, programs, counts = work.astype(np.float64), [], []
-        for contender in contenders:
-            counter = Contender(
-                "",
-                "",
-                ours("adjoint") if "our" in contender.family else contender.solver,
-                limit=100_000,
-            )
-            run = measure.runner(counter, work, mode, "solution")
-            counts.append(int(measure.compiled(run, work.params, work.y0, RTOL).call()[1]))
-            run = measure.runner(contender.fit_to(counts[-1]), work, mode, "gradient")
-            programs.append(measure.compiled(run, work.params, work.y0, RTOL))
+        work = work.astype(np.float64)
+        ours, theirs = (_steps(x, work, mode) for x in (OURS, LEAN))
+        counts = [ours if x.family.startswith("our") else theirs for x in contenders]
+        runs = (
+            measure.runner(x.fit_to(n), work, mode, "gradient") for x, n in zip(contenders, counts)
+        )
+        programs = [measure.compiled(run, work.params, work.y0, RTOL) for run in runs]
         seconds = measure.interleaved_seconds([x.call for x in programs], rounds=3)
+        jax.clear_caches()
         for contender, program, count, took in zip(contenders, programs, counts, seconds):
             row = {"axis": axis, "size": size, "contender": contender.name, "steps": count}
             yield row | {"seconds": took, "memory_bytes": program.memory_bytes}

@@ -15,6 +15,7 @@ import pandas as pd
 from benchmarks import measure
 from benchmarks.contenders import (
     DIFFRAX,
+    LEAN,
     ODEINT,
     OUR_BACKPROP,
     OUR_BACKSOLVE,
@@ -67,7 +68,7 @@ def entrants(
 
     first = {x.solver: x.name for x in reversed(contenders)}
     return [
-        Entrant(x.name, x.family, functools.partial(program, x), first[x.solver])
+        Entrant(x.name, x.family, functools.partial(program, x), x.like or first[x.solver])
         for x in contenders
     ]
 
@@ -152,7 +153,7 @@ def gradient_rows(
     referee: Referee, key: tuple[str, str, str], adjoints: bool
 ) -> list[dict[str, Any]]:
     work, per_sample = measure.workload(key[0]), key[1] == "per-sample"
-    contenders = [OURS, OUR_BACKPROP, OUR_BACKSOLVE, *DIFFRAX, ODEINT]
+    contenders = [OURS, OUR_BACKPROP, OUR_BACKSOLVE, *DIFFRAX, LEAN, ODEINT]
     if per_sample and jax.default_backend() == "cpu" and PARTS > 1 and work.samples % PARTS == 0:
         contenders += SPLIT
     # Under vmap their adjoints hold a gradient for each sample and stage, and take many seconds.
