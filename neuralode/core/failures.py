@@ -102,8 +102,8 @@ def raise_failure(
     index = tuple(int(i) for i in failed[0])
     cause = Status(int(status[index]))
     if cause == Status.BAD_TIMES:
-        others = "jumps holds a NaN, or grid does not run from ts[0] to ts[-1]"
-        advice = misplaced_time(np.asarray(ts[index])) or others
+        not_in_ts = "jumps holds a NaN, or grid does not run from ts[0] to ts[-1]"
+        advice = misplaced_time(np.asarray(ts[index])) or not_in_ts
     else:
         advice = (ADVICE if phase == "forward" else BACKWARD_ADVICE)[cause]
     sample = f" in sample {index[0] if len(index) == 1 else index}" if index else ""

@@ -47,13 +47,12 @@ def linear_map(apply: Map, transpose: Map, coefficients: Any, argument: Any, lik
 def jvp(
     function: Callable[..., tuple], primals: tuple, tangents: tuple, reverse_only: bool
 ) -> tuple:
-    """`jax.jvp` with `has_aux`. A `custom_vjp` has no forward mode, but its pullback is linear, and
-    can be pulled back in turn."""
+    """`jax.jvp` with `has_aux`, also for a function that has only reverse mode."""
     if not reverse_only:
         return jax.jvp(function, primals, tangents, has_aux=True)
     linearised: tuple = jax.vjp(function, *primals, has_aux=True)
     value, pullback, aux = linearised
-    return value, jax.vjp(pullback, jnp.zeros_like(value))[1](tangents)[0], aux
+    return value, _pushed(pullback, value, tangents), aux
 
 
 def derivative_at(function: Callable[[Any], Any], x: Any, reverse_only: bool) -> Callable:
@@ -61,7 +60,12 @@ def derivative_at(function: Callable[[Any], Any], x: Any, reverse_only: bool) ->
     if not reverse_only:
         return jax.linearize(function, x)[1]
     value, pullback = jax.vjp(function, x)
-    return lambda v: jax.linear_transpose(pullback, value)((v,))[0]
+    return lambda v: _pushed(pullback, value, (v,))
+
+
+def _pushed(pullback: Callable, value: Any, tangents: tuple) -> Any:
+    """A `custom_vjp` has no forward mode, but its pullback is linear, and can be pulled back."""
+    return jax.vjp(pullback, jnp.zeros_like(value))[1](tangents)[0]
 
 
 def _apply(*leaves: Any, apply: Map, split: int, **_: Any) -> list:

@@ -6,14 +6,12 @@ from typing import Any, Literal, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.scipy.stats import norm
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from neuralode.core.choices import unknown_choice
 from neuralode.models.encoders import ODERNNEncoder, RNNEncoder
 from neuralode.models.mlp import MLPField
-from neuralode.models.series import checked_series, elapsed
-from neuralode.solving.arguments import as_times
+from neuralode.models.series import checked_series, prediction_offsets
 from neuralode.solving.entry import solve
 
 ENCODERS: dict[str, Any] = {"rnn": RNNEncoder, "ode_rnn": ODERNNEncoder}
@@ -101,8 +99,7 @@ class LatentODE(eqx.Module):
         series = checked_series(ts, ys, mask, len(self.log_noise))
         posterior = self.encode(*series, **options)
         means = self.decode(posterior.sample(key), series.ts, **options)
-        log_likelihoods = norm.logpdf(series.ys, means, jnp.exp(self.log_noise))
-        return jnp.sum(log_likelihoods, where=series.mask) - kl_weight * posterior.divergence()
+        return series.log_likelihood(means, self.log_noise) - kl_weight * posterior.divergence()
 
     def predict(
         self,
@@ -118,11 +115,9 @@ class LatentODE(eqx.Module):
 
         It starts from the posterior's mean or, given a `key`, from a sample.
         """
-        if not as_times(at, "at").ndim:
-            raise ValueError("at must list the times to predict, such as [5.0]")
         posterior = self.encode(ts, ys, mask, **options)
         z0 = posterior.mean if key is None else posterior.sample(key)
-        offsets = elapsed(at, ts)
+        offsets = prediction_offsets(at, ts)
         order = jnp.argsort(jnp.abs(offsets))
         outwards = jnp.append(0, offsets[order])
         sides = jnp.stack([jax.lax.cummax(outwards), jax.lax.cummin(outwards)])

@@ -7,12 +7,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.stats import norm
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from neuralode.models.latent import Posterior
 from neuralode.models.mlp import MLPField
-from neuralode.models.series import Series, checked_series, elapsed
+from neuralode.models.series import Series, checked_series, elapsed, prediction_offsets
 from neuralode.solving.arguments import as_times, is_traced
 from neuralode.solving.curves import observed_rows
 from neuralode.solving.entry import solve
@@ -167,8 +166,7 @@ class LatentSDE(eqx.Module):
         """A one-path estimate of the lower bound on the log likelihood of the observed values."""
         series = checked_series(ts, ys, mask, len(self.log_noise))
         means, divergence = self._posterior(series, series.ts, key, **options)
-        log_likelihoods = norm.logpdf(series.ys, means, jnp.exp(self.log_noise))
-        return jnp.sum(log_likelihoods, where=series.mask) - kl_weight * divergence
+        return series.log_likelihood(means, self.log_noise) - kl_weight * divergence
 
     def predict(
         self,
@@ -184,12 +182,10 @@ class LatentSDE(eqx.Module):
 
         They may come in any order. Past the last value, the path is a forecast by the prior.
         """
-        series, times = checked_series(ts, ys, mask, len(self.log_noise)), as_times(at, "at")
-        if not times.ndim:
-            raise ValueError("at must list the times to predict, such as [5.0]")
+        series = checked_series(ts, ys, mask, len(self.log_noise))
+        offsets, times = prediction_offsets(at, ts), as_times(at, "at")
         if not is_traced((times, ts)) and np.any(times < as_times(ts, "ts")[0]):
             raise ValueError("a latent SDE starts at ts[0], so it cannot predict earlier times")
-        offsets = elapsed(at, ts)
         order = jnp.argsort(offsets)
         # Traced times cannot be checked here, so the solver is given bad times in turn, to report.
         saves = jnp.append(0, jnp.where(offsets >= 0, offsets, jnp.nan)[order])

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.stats import norm
 from jaxtyping import Array, ArrayLike
 
 from neuralode.solving.arguments import as_times, is_traced
@@ -13,6 +14,10 @@ class Series(NamedTuple):
     ts: Array  # counted from the first row
     ys: Array  # zero where missing
     mask: Array  # of the same shape as `ys`
+
+    def log_likelihood(self, means: Array, log_noise: Array) -> Array:
+        """Of the observed values, under normal noise."""
+        return jnp.sum(norm.logpdf(self.ys, means, jnp.exp(log_noise)), where=self.mask)
 
 
 def checked_series(ts: ArrayLike, ys: ArrayLike, mask: ArrayLike | None, channels: int) -> Series:
@@ -39,6 +44,12 @@ def elapsed(at: ArrayLike, ts: ArrayLike) -> Array:
     """`at - ts[0]`. NumPy times are subtracted before they are rounded, so timestamps work."""
     at, start = as_times(at, "the times"), as_times(ts, "ts")[0]
     return jnp.asarray((at - start) * 1.0)
+
+
+def prediction_offsets(at: ArrayLike, ts: ArrayLike) -> Array:
+    if not as_times(at, "at").ndim:
+        raise ValueError("at must list the times to predict, such as [5.0]")
+    return elapsed(at, ts)
 
 
 def _check_order(ts: np.ndarray) -> None:

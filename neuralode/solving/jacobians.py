@@ -74,8 +74,8 @@ class MatrixFreeJacobian:
     def _sizes(self) -> Array:
         """Of each component or, where that is near zero, of those that it is tied to."""
         size = jnp.abs(self.y)
-        tied = jnp.abs(self.operator(nudged(size, 1.0) - size)) / self.fastest_rate()
-        return jax.lax.stop_gradient(jnp.fmax(size, jnp.minimum(tied, size.max())))
+        tied = krylov.tied_size(self.operator, size, self.fastest_rate())
+        return jax.lax.stop_gradient(jnp.fmax(size, tied))
 
 
 Jacobian = DenseJacobian | MatrixFreeJacobian

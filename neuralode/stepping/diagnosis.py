@@ -8,6 +8,7 @@ from jaxtyping import Array
 
 from neuralode.core.problem import Problem
 from neuralode.core.solution import Status
+from neuralode.stepping.krylov import spectral_radius
 from neuralode.stepping.loop import Progress
 from neuralode.stepping.surfaces.crossings import NODES
 
@@ -77,18 +78,11 @@ def _refine(problem: Problem, progress: Progress, y: Array) -> Array:
 
 
 def _slope_and_fastest_rate(problem: Problem, t: Array, y: Array) -> tuple[Array, Array]:
-    """Power iteration on the Jacobian, by differences: the field need not be differentiable."""
+    """By differences: the field need not be differentiable."""
+    slope = problem.slope(t, y)
     nudge = problem.eps**0.5 * jnp.maximum(jnp.abs(y), jnp.abs(problem.y0))
-    start = jnp.broadcast_to(jnp.cos(jnp.arange(y.shape[1], dtype=y.dtype)), y.shape)
 
-    def iterate(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        slope, direction, _ = carry
-        nudged = problem.slope(t, y + nudge * direction)  # the first round has no direction yet
-        slope = jnp.where(i == 0, nudged, slope)
-        change = jnp.where(i == 0, start, jnp.where(nudge > 0, (nudged - slope) / nudge, 0))
-        rate = jnp.abs(change).max(axis=1)
-        return slope, change / rate[:, None], rate
+    def jacobian(direction: Array) -> Array:
+        return jnp.where(nudge > 0, (problem.slope(t, y + nudge * direction) - slope) / nudge, 0)
 
-    zero = jnp.zeros_like(y)
-    slope, _, rate = jax.lax.fori_loop(0, POWER_ITERATIONS, iterate, (zero, zero, zero[:, 0]))
-    return slope, rate
+    return slope, spectral_radius(jacobian, y, POWER_ITERATIONS)

@@ -14,7 +14,7 @@ from neuralode.core.problem import Problem, States
 from neuralode.internals.linear import derivative_at
 from neuralode.stepping import krylov
 from neuralode.stepping.control import largest
-from neuralode.stepping.tolerance import floor, nudged
+from neuralode.stepping.tolerance import MOTION_WEIGHT, floor
 
 MOST_ITERATIONS = 12  # a shorter step is cheaper than more
 # As parts of the step's own tolerance. Each digit costs a Krylov solve some dozens of products.
@@ -24,7 +24,7 @@ JACOBIANS = ("auto", "dense", "matrix-free")
 FEW_STATES = 64  # up to this, inverting each stage's own matrix is quicker than iterating
 # The most states for which a matrix is kept at hand: if split, by default, and on request.
 SPLIT_DENSE, USUALLY_DENSE, MOST_DENSE = 256, 1024, 4096
-MOTION_WEIGHT = 40  # as in the step's tolerance, but for a stage that moves a quarter as far
+STAGE_MOTION_WEIGHT = 4 * MOTION_WEIGHT  # a stage moves a quarter as far as its step
 ROUNDING_UNITS = 10  # below this many roundings, Newton's updates are noise
 
 
@@ -43,48 +43,54 @@ def inverting_from(jacobian: str, size: int, split: bool = False) -> float | Non
     return 0.0 if jacobian == "dense" else math.inf
 
 
-class Newton(NamedTuple):
-    """What the implicit stages of one step share."""
+class DirectNewton(NamedTuple):
+    """What the implicit stages of one step share, if their matrix is small enough to invert."""
 
-    inverse: Array | None
-    # Where the stages are solved by iterations:
-    reach: States | None = None  # the size of the components that each is tied to within the step
-    inverted: Array | None = None  # whether the inverse has been formed
-
-    @classmethod
-    def of(cls, problem: Problem, t: Array, y: States, weight: Array) -> "Newton":
-        invert = functools.partial(newton_inverse, problem, t, y, weight)
-        if (threshold := problem.system.invert_from) is None:
-            return cls(invert())
-        operator, size = _stage_operator(problem, t, y, weight), jnp.abs(y)
-        reach = jnp.minimum(jnp.abs(operator(nudged(size, 1.0) - size)), largest(size)[:, None])
-        if threshold == math.inf:
-            return cls(None, reach)
-        inverted = ~(krylov.spectral_radius(operator, y) < threshold).all()
-        blank = functools.partial(jnp.zeros, (*y.shape, y.shape[1]), y.dtype)
-        return cls(jax.lax.cond(inverted, invert, blank), reach, inverted)
+    inverse: Array
 
     def noise(self, problem: Problem, size: States) -> States:
         """What the rounding of a state of this `size` does to an implicit stage."""
-        rounding = ROUNDING_UNITS * problem.field_eps
-        if self.reach is not None:
-            least = krylov.LEAST_PART * largest(size)[:, None]
-            return rounding * jnp.maximum(size, self.reach) + least
-        assert self.inverse is not None
-        return rounding * _times(
-            jnp.abs(jnp.eye(size.shape[1], dtype=size.dtype) - self.inverse), size
-        )
+        pull = jnp.abs(jnp.eye(size.shape[1], dtype=size.dtype) - self.inverse)
+        return ROUNDING_UNITS * problem.field_eps * _times(pull, size)
+
+
+class KrylovNewton(NamedTuple):
+    """What they share if they are solved by iterations."""
+
+    reach: States  # the size of the components that each is tied to within the step
+    inverse: Array | None = None  # room for a preconditioner
+    inverted: Array | None = None  # whether the step is stiff enough for it to have been formed
+
+    def noise(self, problem: Problem, size: States) -> States:
+        least = krylov.LEAST_PART * largest(size)[:, None]
+        return ROUNDING_UNITS * problem.field_eps * jnp.maximum(size, self.reach) + least
 
     def precondition(self, v: States, transposed: bool = False) -> States:
         if (inverse := self.inverse) is None:
             return v
-        if self.inverted is None:
-            return _times(inverse, v)
 
         def product() -> States:
             return jnp.einsum("nij,ni->nj" if transposed else "nij,nj->ni", inverse, v)
 
         return jax.lax.cond(self.inverted, product, lambda: v)
+
+
+Newton = DirectNewton | KrylovNewton
+
+
+def prepare_newton(problem: Problem, t: Array, y: States, weight: Array) -> Newton:
+    invert = functools.partial(newton_inverse, problem, t, y, weight)
+    if (threshold := problem.system.invert_from) is None:
+        return DirectNewton(invert())
+    operator = _stage_operator(problem, t, y, weight)
+    reach = krylov.tied_size(operator, jnp.abs(y))
+    if threshold == math.inf:
+        return KrylovNewton(reach)
+    if threshold == 0:
+        return KrylovNewton(reach, invert(), jnp.array(True))
+    inverted = ~(krylov.spectral_radius(operator, y) < threshold).all()
+    blank = functools.partial(jnp.zeros, (*y.shape, y.shape[1]), y.dtype)
+    return KrylovNewton(reach, jax.lax.cond(inverted, invert, blank), inverted)
 
 
 def _times(matrix: Array, vector: States) -> States:
@@ -140,9 +146,9 @@ def implicit_slope(
         y = base + weight * slope
         size = jnp.maximum(jnp.abs(base), jnp.abs(y))
         allowed, residual = atol + rtol * size, problem.slope(t, y) - slope
-        if problem.system.iterative:
+        if isinstance(newton, KrylovNewton):
             # It stops as soon as it may, so it must heed the motion, as the step's tolerance does.
-            size = jnp.minimum(size, MOTION_WEIGHT * jnp.abs(weight * slope))
+            size = jnp.minimum(size, STAGE_MOTION_WEIGHT * jnp.abs(weight * slope))
             residual, wanted = (
                 select(error > 1, residual, 0),
                 (atol + rtol * size) / jnp.abs(weight),
@@ -151,7 +157,7 @@ def implicit_slope(
             operator = _stage_operator(problem, t, y, weight)
             change = krylov.bicgstab(operator, residual, wanted, newton.precondition)
         else:
-            change = newton.precondition(residual)
+            change = _times(newton.inverse, residual)
         new = largest(jnp.abs(weight * change) / allowed)
         return count + 1, *select(error > 1, (slope + change, new), (slope, error))
 
@@ -175,7 +181,7 @@ def _implicit_slope_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     _, pushed = jax.jvp(lambda p: problem.with_params(p).slope(t, y), (params,), (params_dot,))
     # By way of the stage's state: multiplying by a stiff Jacobian would magnify rounding.
     divisor = jnp.where(weight == 0, 1, weight)
-    if newton.reach is None:
+    if isinstance(newton, DirectNewton):
         inverse = newton_inverse(problem, t, y, weight)
         moved = _times(inverse, base_dot) - base_dot
         return slope, moved / divisor + _times(inverse, pushed)

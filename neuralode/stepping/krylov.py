@@ -14,7 +14,7 @@ from neuralode.stepping.tolerance import nudged
 
 Operator = Callable[[States], States]
 
-MOST_ITERATIONS, POWER_ITERATIONS = 20_000, 6
+MOST_ITERATIONS = 20_000
 WORKING_SIZE = 1e8  # of a right side: then the squares of its residuals stay within float32
 LEAST_PART = 1e-20  # of a vector's largest entry: smaller ones are not resolved
 
@@ -85,7 +85,12 @@ def solve_linear(
     return jax.lax.custom_linear_solve(operator, b, partial(solve, False), partial(solve, True))
 
 
-def spectral_radius(operator: Operator, like: States) -> PerSample:
+def tied_size(operator: Operator, size: States, rate: Array | float = 1.0) -> States:
+    """For each component, the size of those that the operator ties it to."""
+    return jnp.minimum(jnp.abs(operator(nudged(size, 1.0) - size)) / rate, largest(size)[:, None])
+
+
+def spectral_radius(operator: Operator, like: States, iterations: int = 6) -> PerSample:
     """Roughly, by power iteration."""
 
     def iterate(_: int, carry: tuple[States, PerSample]) -> tuple[States, PerSample]:
@@ -94,4 +99,4 @@ def spectral_radius(operator: Operator, like: States) -> PerSample:
         return image / jnp.where(growth > 0, growth, 1)[:, None], growth
 
     ones = jnp.ones_like(like)
-    return jax.lax.fori_loop(0, POWER_ITERATIONS, iterate, (nudged(ones, 1.0) - 1, ones[:, 0]))[1]
+    return jax.lax.fori_loop(0, iterations, iterate, (nudged(ones, 1.0) - 1, ones[:, 0]))[1]

@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from neuralode.core.problem import Problem
 from neuralode.core.tableau import Tableau
-from neuralode.stepping.implicit import Newton, implicit_slope
+from neuralode.stepping.implicit import Newton, implicit_slope, prepare_newton
 from neuralode.stepping.jumps import smooth_stretch
 from neuralode.stepping.sums import combine
 
@@ -29,7 +29,7 @@ def _seen_by(tableau: Tableau, problem: Problem, stage: int) -> Problem:
 def step_newton(tableau: Tableau, problem: Problem, t: Array, h: Array, y: Array) -> Newton:
     t = jnp.clip(t, *smooth_stretch(problem, t, after=h >= 0))
     problem, weight = _seen_by(tableau, problem, 0), tableau.diagonal * h[:, None]
-    return Newton.of(*jax.lax.stop_gradient((problem, t, y, weight)))
+    return prepare_newton(*jax.lax.stop_gradient((problem, t, y, weight)))
 
 
 def stage_slopes(

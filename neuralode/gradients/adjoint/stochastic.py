@@ -14,6 +14,7 @@ from neuralode.stepping.dense import point_cotangents, step_containing
 from neuralode.stepping.loop import Trial
 from neuralode.stepping.stochastic.schemes import SCHEMES
 from neuralode.stepping.stochastic.step import NoisyStep, advance
+from neuralode.stepping.sums import total
 from neuralode.transforms.backward import keep_accepted, pull_through_jump
 
 
@@ -37,7 +38,7 @@ class NoisyAdjointStepper(AdjointStepper):
         (from_saves,) = point_cotangents(self.ys_bar, problem.ts, start, end, 0)
         costate, terms = pullback(arriving + from_saves)
         costate += select(~step.onto_node, state.costate, 0)
-        gradient = jax.tree.map(lambda *x: sum(x[1:], x[0]), state.gradient, terms, at_jump)
+        gradient = jax.tree.map(lambda *x: total(x), state.gradient, terms, at_jump)
 
         def commit(accepted: Array) -> tuple[AdjointState, None]:
             gathered = keep_accepted(problem, accepted, gradient, state.gradient)
