@@ -42,7 +42,7 @@ def compile_function(function: Callable, *examples: Any, portable: bool = True) 
     traced = flat.trace(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves))
     if traced.jaxpr.effects:
         raise Unsupported("a callback or another side effect")
-    code = translate(traced.lower(lowering_platforms=("cpu",)).compiler_ir())
+    code = translate(traced)
     runtime.start_compiling(code.text)
     compiled = Compiled(traced.jaxpr, code, portable)
 

@@ -1,9 +1,9 @@
-"""From a StableHLO module to the text of an LLVM module."""
+"""From a traced function, by way of StableHLO, to the text of an LLVM module."""
 
 import math
 from dataclasses import dataclass
 
-from jax.extend.mlir import ir
+from jax.stages import Traced
 
 from neuralode.native.program import Writer
 from neuralode.native.translating.parsing import parse
@@ -43,7 +43,7 @@ class Code:
                 index = run.pure(f"add i64 {run.pure(f'mul i64 {index}, {grid[axis]}')}, {digit}")
             return index
 
-        arguments = enumerate(zip(varies, self.argument_bytes))
+        arguments = enumerate(zip(varies, self.argument_bytes, strict=True))
         pointers = [part("%args", i, index_along(own), n) for i, (own, n) in arguments]
         pointers += [part("%results", i, "%tile", n) for i, n in enumerate(self.result_bytes)]
         pointers += [part("%results", len(self.result_bytes), "%worker", self.scratch_bytes)]
@@ -52,9 +52,9 @@ class Code:
         return run.module.text()
 
 
-def translate(source: ir.Module) -> Code:
+def translate(traced: Traced) -> Code:
     """Raises `Unsupported` for what it cannot."""
-    main, module = to_routine(parse(source), lambda shape: range(len(shape))), Module()
+    main, module = to_routine(parse(traced), lambda shape: range(len(shape))), Module()
     writer = Writer(module, main.arguments, {})
     _, scratch_bytes = writer.routine(main, "@tile")
     return Code(

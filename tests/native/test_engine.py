@@ -43,6 +43,17 @@ def test_every_method_runs_natively_by_default(gradient):
     assert set(backends(slope).values()) == {"native"}
 
 
+def test_large_constants_stay_inside_the_machine_code():
+    rates = np.linspace(0.1, 1, 600, dtype="float32")
+    field = jax.jit(lambda t, y, scale: -scale * rates * y)
+
+    def total(scale):
+        return solve(field, jnp.ones(600), [0, 1], args=scale, backend="native").ys[-1].sum()
+
+    expected = np.exp(-rates).sum(), -rates @ np.exp(-rates)
+    np.testing.assert_allclose(jax.value_and_grad(total)(1.0), expected, rtol=1e-3)
+
+
 def test_a_large_network_and_a_complex_state_are_left_to_xla():
     weights = jnp.eye(1024)
 

@@ -287,8 +287,8 @@ def test_a_long_function_is_compiled_once():
     called = jax.jit(long)
     found = compile_function(thrice(called), *arguments)(*arguments)
     jax.tree.map(np.testing.assert_array_equal, found, thrice(long)(*arguments))
-    modules = (jax.jit(f).lower(*arguments).compiler_ir() for f in (called, thrice(called)))
-    once, often = (len(translate(module).text) for module in modules)
+    traced = (jax.jit(f).trace(*arguments) for f in (called, thrice(called)))
+    once, often = (len(translate(x).text) for x in traced)
     assert often < 1.5 * once
 
 

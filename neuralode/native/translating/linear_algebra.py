@@ -39,7 +39,7 @@ def _lowered(function: Callable, options: tuple, types: tuple[Type, ...]) -> Reg
     for _ in types[0].shape[2:]:
         function = jax.vmap(function)
     traced = jax.jit(function, keep_unused=True).trace(*(jax.ShapeDtypeStruct(*x) for x in types))
-    return parse(traced.lower(lowering_platforms=("cpu",)).compiler_ir())
+    return parse(traced)
 
 
 def _repeat(count: int, step: Callable, start: tuple | Array) -> tuple | Array:

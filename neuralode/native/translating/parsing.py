@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jax.extend.mlir import ir
+from jax.interpreters.mlir import LoweringParameters
+from jax.stages import Traced
 
 from neuralode.native.graph import Unsupported
 from neuralode.native.views import Shape
@@ -38,8 +40,10 @@ class Region(NamedTuple):
     results: list[int]
 
 
-def parse(module: ir.Module) -> Region:
-    """The module's main function."""
+def parse(traced: Traced) -> Region:
+    """The function lowered for a CPU. Left to itself, JAX makes large constants into arguments."""
+    whole = LoweringParameters(hoist_constants_as_args=False)
+    module = traced.lower(lowering_platforms=("cpu",), _private_parameters=whole).compiler_ir()
     symbols = ir.SymbolTable(module.operation)
     numbers: dict[ir.Value, int] = {}
 
