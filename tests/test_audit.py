@@ -27,11 +27,13 @@ def pulse(height, **options):
     return final(lambda t, y: jnp.where((t > 5) & (t < 5.5), height, 0.0), 0.0, 10.0, **options)
 
 
+@pytest.mark.slow
 def test_the_reference_crosses_a_jump_too_high_for_its_tightest_tolerance():
     assert reference_gradient(pulse, 1e6) == pytest.approx(0.5, rel=1e-6)
 
 
-@pytest.mark.parametrize("start", [5, pytest.param(6, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("start", [5, 6])
 def test_an_undeclared_pulse_is_flagged_whether_or_not_a_step_lands_in_it(start):
     def pulsed(p, **options):
         return final(lambda t, y: p * ((t > start) & (t < start + 0.5)), 0.0, 10.0, **options)
@@ -43,6 +45,7 @@ def test_an_undeclared_pulse_is_flagged_whether_or_not_a_step_lands_in_it(start)
     assert "jumps=" in str(result)
 
 
+@pytest.mark.slow
 def test_switches_that_move_with_the_parameters_are_flagged():
     def loss(p, **options):
         def field(t, y):
@@ -59,6 +62,7 @@ def test_switches_that_move_with_the_parameters_are_flagged():
     assert result["forward"].errors == pytest.approx(expected, rel=0.05)
 
 
+@pytest.mark.slow
 def test_backprop_at_rest_is_flagged_whatever_the_scale_of_the_loss():
     def loss(p, **options):
         return 1e-8 * final(lambda t, y: p - y, 1.0, 10.0, **options)

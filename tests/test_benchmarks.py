@@ -14,6 +14,7 @@ def test_ladder_stops_at_the_loosest_accurate_tolerance():
 
 
 @pytest.mark.usefixtures("x64")
+@pytest.mark.slow
 def test_diffrax_solves_the_same_workload():
     work = measure.workload("ragged").astype("float64")
     ours, theirs = (

@@ -14,6 +14,11 @@ import neuralode
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 NOTEBOOKS = sorted(ROOT.glob("docs/notebooks/*.ipynb"))
+SLOW = {"sequences", "flows", "stochastic", "adjoint_against_backprop"}
+
+
+def marked(page):
+    return pytest.param(page, id=page.stem, marks=[pytest.mark.slow] * (page.stem in SLOW))
 
 
 def samples(page):
@@ -37,8 +42,10 @@ def readers_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("readers_folder")
-@pytest.mark.parametrize("page", [x for x in PAGES if samples(x)], ids=lambda x: x.stem)
+@pytest.mark.parametrize("page", [marked(x) for x in PAGES if samples(x)])
 def test_samples_run(page, monkeypatch):
+    if page.stem == "porting":  # Flax uses JAX's internals, so it can lag behind a new release
+        pytest.importorskip("flax.nnx", exc_type=ImportError)
     fit = neuralode.fit
     brief = {"steps": 20, "segment": 0, "grow_horizon": False}  # test_fit.py trains in earnest
     monkeypatch.setattr(
@@ -51,7 +58,7 @@ def test_samples_run(page, monkeypatch):
 
 @pytest.mark.usefixtures("readers_folder")
 @pytest.mark.filterwarnings("ignore:FigureCanvasAgg is non-interactive")
-@pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda x: x.stem)
+@pytest.mark.parametrize("notebook", [marked(x) for x in NOTEBOOKS])
 def test_notebook_runs(notebook):
     cells = json.loads(notebook.read_bytes())["cells"]
     code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")

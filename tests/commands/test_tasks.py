@@ -9,7 +9,9 @@ from experiments.running.run import run
 @pytest.mark.parametrize(
     ("name", "right", "within"),
     [
-        ("optimal_control", {"cost over the Riccati optimum": 1}, 1e-3),
+        pytest.param(
+            "optimal_control", {"cost over the Riccati optimum": 1}, 1e-3, marks=pytest.mark.slow
+        ),
         ("robertson", {"k1": 0.04, "k2": 3e7, "k3": 1e4}, 1e-3),
         ("bouncing_ball", {"gravity": 9.81, "restitution": 0.8}, 1e-6),
     ],

@@ -129,6 +129,7 @@ def test_multiple_shooting_recovers_an_oscillator_from_a_far_guess():
     assert result.test_score.rmse < 1e-3
 
 
+@pytest.mark.slow
 def test_a_network_on_default_settings_follows_badly_scaled_cycles(tmp_path):
     def predation(t, y):
         return [y[0] * (0.5 - 0.025 * y[1]), y[1] * (0.027 * y[0] - 0.9)]

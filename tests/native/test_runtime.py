@@ -34,6 +34,7 @@ def test_scratch_is_counted_and_is_not_on_the_stack():
     assert compiled(x) == 1
 
 
+@pytest.mark.slow
 def test_code_is_freed_but_not_while_it_is_held(monkeypatch):
     monkeypatch.setattr(runtime, "MOST_IDLE", 1)
 

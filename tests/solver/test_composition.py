@@ -87,7 +87,9 @@ SECOND_ORDER = {
     ("gradient", "mode"),
     [
         pytest.param(
-            g, mode, marks=() if g == "adjoint" and mode.endswith("reverse") else pytest.mark.slow
+            g,
+            mode,
+            marks=() if g == "adjoint" and mode == "forward over reverse" else pytest.mark.slow,
         )
         for g in ("adjoint", "backsolve", "backprop", "forward")
         for mode in SECOND_ORDER

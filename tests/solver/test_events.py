@@ -91,6 +91,7 @@ def test_many_bounces_in_a_batch_are_replayed():
     assert got == pytest.approx(float(right), rel=1e-7)
 
 
+@pytest.mark.slow
 def test_second_derivative_through_bounces():
     got = jax.jit(jax.grad(jax.grad(lambda e: bouncing(10.0, 9.81, e, [0, 5])[-1, 0])))(0.8)
     assert got == pytest.approx(float(jax.hessian(bounced, 2)(10.0, 9.81, 0.8, 5, 2)), rel=1e-7)

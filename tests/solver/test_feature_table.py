@@ -111,15 +111,14 @@ def cells():
     table = {row[0]: row[1:] for row in ([x.strip() for x in row.split("|")[1:-1]] for row in rows)}
     assert table.keys() == FEATURES.keys()
     return [
-        pytest.param(name, m, cell, marks=[pytest.mark.slow] * is_slow(name, m, cell))
+        pytest.param(name, m, cell, marks=[pytest.mark.slow] * is_slow(m, cell))
         for name, row in table.items()
         for m, cell in zip(methods, row, strict=True)
     ]
 
 
-def is_slow(feature, method, cell):
-    long_to_compile = re.search("Second|stages|stiff|Implicit|StepLog|precision", feature)
-    return bool(long_to_compile) and method != "adjoint" and cell == "yes"
+def is_slow(method, cell):
+    return method != "adjoint" and cell == "yes"
 
 
 @pytest.mark.parametrize(("feature", "method", "cell"), cells())

@@ -45,6 +45,7 @@ def test_gradient_in_values_times_and_doses_of_a_ragged_batch():
         np.testing.assert_allclose(got, right, rtol=1e-6, atol=1e-8)
 
 
+@pytest.mark.slow
 def test_second_derivative_backwards_in_time():
     def loss(values):
         drive = Input(KNOTS, values)

@@ -155,6 +155,7 @@ def test_bad_arguments_are_named(changes, message):
         solve(**{"field": lambda t, y: -y, "y0": np.ones(3), "ts": [0, 1]} | changes)
 
 
+@pytest.mark.slow
 def test_input_of_thousands_of_samples():
     ts = np.linspace(0, 3, 2000)
 

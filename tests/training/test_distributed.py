@@ -9,6 +9,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 
 import neuralode
 from experiments.configuration.loading import load_config
@@ -30,6 +31,7 @@ OVERRIDES = [
 ]
 
 
+@pytest.mark.slow
 def test_two_processes_match_one(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

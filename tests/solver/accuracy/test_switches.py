@@ -67,6 +67,7 @@ def test_undeclared_pulse(pulse, area):
     assert end(lambda t, y: pulse(t), 0.0, 240) == pytest.approx(area, rel=2e-3)
 
 
+@pytest.mark.slow
 def test_second_derivative_through_a_kink():
     second = jax.jit(jax.grad(jax.grad(lambda a: end(lambda t, y: 1 + jax.nn.relu(y), -a, 2))))
     assert second(1.0) == pytest.approx(np.e, rel=1e-2)
