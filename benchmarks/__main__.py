@@ -92,7 +92,7 @@ def workload_rows(
                 elif benchmark == "forward":
                     yield from speed.forward_rows(referee, key)
                 else:
-                    adjoints = precision == "float32" or args.all_peers
+                    adjoints = (mode, precision) == ("shared", "float32") or args.all_peers
                     yield from speed.gradient_rows(referee, key, adjoints and not args.no_adjoints)
 
 
