@@ -17,13 +17,6 @@ import pandas as pd
 
 # The five after nottem were chosen before any was run, and no default was changed for them.
 SERIES = ("nottem", "lynx", "sunspot.year", "mdeaths", "AirPassengers", "Nile")
-SMALL_FIT = """
-import numpy as np, neuralode
-t = np.linspace(0, 10, 30)
-noisy = 5 / (1 + 9 * np.exp(-0.8 * t)) + 0.05 * np.sin(40 * t)
-field = lambda t, y, p: p["r"] * y * (1 - y / p["K"])
-neuralode.fit(neuralode.from_arrays(t, noisy), field, params={"r": 0.5, "K": 4}).parameters
-"""
 
 
 def _r_table(name: str) -> pd.DataFrame:
@@ -86,8 +79,7 @@ def by_scipy(name: str, stat5: str) -> float:
 
 def launch(stat5: str, repeats: int) -> list[dict[str, Any]]:
     """Whole processes, in the median."""
-    imports = "import jax, equinox, pandas"
-    programs = {imports: ["-c", imports], "a small fit": ["-c", SMALL_FIT]}
+    programs = {}
     for name in ("theophylline_subject4", "phenobarb", *["stat5"] * bool(stat5)):
         command = ["-m", "experiments.train", name, *[f"data.path={stat5}"] * (name == "stat5")]
         for audits in ("audit.count=0", "audit.count=5"):
