@@ -27,11 +27,10 @@ from benchmarks.stochastic import stochastic_memory_rows, stochastic_rows
 from benchmarks.workloads import WORKLOADS
 
 FEW = ["small", "mid", "trained"]
-SLOW_IN_FLOAT64 = ("wide", "convolutional", "ode-block")  # the peers' searches take minutes each
 PER_WORKLOAD = {  # each one's usual workloads, by precision
     "gradient": {
         "float32": list(WORKLOADS),
-        "float64": [name for name in WORKLOADS if name not in SLOW_IN_FLOAT64],
+        "float64": ["tiny", *FEW, "long", "mechanistic"],
     },
     "forward": {"float32": FEW},
     "work-precision": {"float64": FEW},

@@ -121,7 +121,9 @@ def with_odeint(field: Any, params: Any, y0: Any, ts: Any, settings: Settings) -
 
 OURS = Contender("neuralode", "ours", ours("adjoint"))
 OUR_BACKSOLVE = Contender("neuralode backsolve", "our backsolve", ours("backsolve"))
-OUR_BACKPROP = Contender("neuralode backprop", "our backprop", ours("backprop"), fitted=True)
+OUR_BACKPROP = Contender(
+    "neuralode backprop", "our backprop", ours("backprop"), fitted=True, limit=4096
+)
 ODEINT = Contender("jax odeint", "adjoint ODE", with_odeint, fixed_rtol=True)
 DIFFRAX = []
 for method in (diffrax.Tsit5, diffrax.Dopri5):

@@ -99,7 +99,7 @@ def climb(
         try:
             values, steps = run(rtol)
             rungs.append(Rung(rtol, relative_error(values, right), int(steps)))
-        except RuntimeError:  # out of steps, or drifted
+        except (RuntimeError, ValueError):  # out of steps, or drifted; JAX raises either
             continue
         if rungs[-1].error <= target:
             break
