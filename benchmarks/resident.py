@@ -1,6 +1,7 @@
 """Checks XLA's memory figure against the growth of a fresh process's peak resident size."""
 
 import resource
+import shlex
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -14,7 +15,9 @@ from benchmarks.contenders import DIFFRAX, OURS
 
 def resident_rows(quick: bool) -> Iterator[dict[str, Any]]:
     for name in ["ours"] if quick else ["ours", "diffrax"]:
-        printed = subprocess.check_output([sys.executable, "-m", __name__, name], text=True)
+        # Through a shell, or the child would inherit this process's peak.
+        command = shlex.join([sys.executable, "-m", __name__, name]) + "; exit $?"
+        printed = subprocess.check_output(command, shell=True, text=True)
         analysed, grown = (int(x) / 1e6 for x in printed.split())
         yield {"wide, per-sample": name, "XLA's MB": analysed, "peak resident growth MB": grown}
 

@@ -46,8 +46,11 @@ def _at_equal_tolerance(quick: bool) -> Iterator[dict[str, Any]]:
     """Step limits are cut to the steps that a forward solve has counted."""
     for axis, size, work, mode, contenders in series(quick):
         work = work.astype(np.float64)
-        ours, theirs = (_steps(x, work, mode) for x in (OURS, LEAN))
-        counts = [ours if x.family.startswith("our") else theirs for x in contenders]
+        # One of each family. Only the adjoint's count is that of a tighter repeat.
+        steps = {
+            x.family: _steps(x, work, mode) for x in {x.family: x for x in contenders}.values()
+        }
+        counts = [steps[x.family] for x in contenders]
         runs = (
             measure.runner(x.fit_to(n), work, mode, "gradient") for x, n in zip(contenders, counts)
         )
