@@ -91,6 +91,7 @@ def test_gradients_that_are_truly_zero_pass():
     assert len(result.near_zero) == 3
 
 
+@pytest.mark.slow
 def test_a_failure_is_a_row_with_its_reason(caplog):
     def loss(p, **options):
         return final(lambda t, y: p * y**2, 1.0, 2.0, **options)

@@ -14,7 +14,7 @@ import neuralode
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 NOTEBOOKS = sorted(ROOT.glob("docs/notebooks/*.ipynb"))
-SLOW = {"sequences", "flows", "stochastic", "adjoint_against_backprop"}
+SLOW = {"sequences", "flows", "stochastic", "stiff", "adjoint_against_backprop", "first_neural_ode"}
 
 
 def marked(page):

@@ -71,6 +71,7 @@ def failures(tmp_path_factory):
     return config, folder, run(config, folder)
 
 
+@pytest.mark.slow
 def test_each_method_breaks_where_the_config_says(failures, capsys):
     _, folder, summary = failures
     adjoint, backsolve, backprop = summary["methods"].values()
@@ -86,6 +87,7 @@ def test_each_method_breaks_where_the_config_says(failures, capsys):
     assert "backprop: nothing raised, but an audit found the gradient off by" in table
 
 
+@pytest.mark.slow
 def test_the_folder_holds_the_whole_run(failures):
     _, folder, summary = failures
     row, metrics = summary["methods"]["adjoint"], pd.read_csv(folder / "adjoint" / "metrics.csv")

@@ -13,7 +13,9 @@ from experiments.running.run import run
             "optimal_control", {"cost over the Riccati optimum": 1}, 1e-3, marks=pytest.mark.slow
         ),
         ("robertson", {"k1": 0.04, "k2": 3e7, "k3": 1e4}, 1e-3),
-        ("bouncing_ball", {"gravity": 9.81, "restitution": 0.8}, 1e-6),
+        pytest.param(
+            "bouncing_ball", {"gravity": 9.81, "restitution": 0.8}, 1e-6, marks=pytest.mark.slow
+        ),
     ],
 )
 def test_known_answer(name, right, within, tmp_path):

@@ -134,6 +134,7 @@ def test_each_series_has_its_own_parameter_and_one_lies_on_its_bound():
     assert typical == pytest.approx(np.exp(-0.3) / 6 ** (1 / 3), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_starts_find_a_frequency_and_a_product_is_named_as_undetermined():
     def spring(t, y, p):
         return [y[1], -p["a"] * p["b"] * y[0]]

@@ -92,6 +92,7 @@ def test_bad_settings_and_data_are_named(bars, tmp_path):
         load_digits(bars, False)
 
 
+@pytest.mark.slow
 def test_residual_gradient_tends_to_the_adjoint_at_first_order(no_figures, tmp_path):
     few = ["methods=adjoint", "train.steps=3", "audit.count=0", "model.width=4", "model.depth=1"]
     quick = ["arguments.depths=[100, 1000]", "solver.name=euler", "solver.dt=0.25"]

@@ -43,6 +43,7 @@ def test_hash_is_threefry():
     np.testing.assert_array_equal(threefry(words[:2], words[2:], 20), threefry2x32_p.bind(*words))
 
 
+@pytest.mark.slow
 def test_increments_and_areas_have_the_right_law():
     path = Brownian(jax.random.bits(KEY, (20_000, 2), jnp.uint32), 2)
     over = jax.jit(lambda *ends: path.increment(*(jnp.full(20_000, x) for x in ends)))

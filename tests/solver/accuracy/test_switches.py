@@ -39,6 +39,7 @@ def test_threshold_in_the_state(slope):
     np.testing.assert_allclose(got, [4, -2], rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_thresholds_met_at_once_have_their_own_derivatives():
     def ends(c):
         return end(lambda t, y: jnp.where(y < c, 1, jnp.arange(2, 5)), np.zeros(3), 2)
@@ -88,6 +89,7 @@ def test_kinks_are_told_from_jumps(function, jumps):
     assert {site.jumps for site in program.comparisons.sites} == {jumps}
 
 
+@pytest.mark.slow
 def test_contact_whose_force_has_no_value_beyond_it(x64):
     def height(k):
         def field(t, y):
