@@ -82,7 +82,7 @@ def workload_rows(
 ) -> Iterable[dict[str, Any]]:
     usual = {"float32": ["small"]} if args.quick else PER_WORKLOAD[benchmark]
     for precision in args.precisions or usual:
-        for name in args.workloads or usual.get(precision, FEW):
+        for name in args.workloads or usual.get(precision, FEW[:1] if args.quick else FEW):
             for mode in workload(name).modes[-1 if benchmark == "work-precision" else 0 :]:
                 print(f"{benchmark}: {name}, {mode}, {precision}", flush=True)
                 key = name, mode, precision
@@ -91,8 +91,7 @@ def workload_rows(
                 elif benchmark == "forward":
                     yield from speed.forward_rows(referee, key)
                 else:
-                    adjoints = (mode, precision) == ("shared", "float32") or args.all_peers
-                    yield from speed.gradient_rows(referee, key, adjoints and not args.no_adjoints)
+                    yield from speed.gradient_rows(referee, key, not args.no_adjoints)
 
 
 def write(name: str, rows: pd.DataFrame, folder: Path) -> None:

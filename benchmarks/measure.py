@@ -88,19 +88,22 @@ class Rung:
     steps: int
 
 
-def climb(
-    run: Callable[[float], tuple[PyTree, Any]], right: np.ndarray, target: float
-) -> list[Rung]:
-    """Try each tolerance from the loosest, until the error is within the target."""
+def climb(program_at: Callable[[float], Compiled], right: np.ndarray, target: float) -> list[Rung]:
+    """Try each tolerance from the loosest, until the error is within the target.
+
+    A solve may fail at any rung. A program that cannot be built is our mistake, and must not pass
+    for a peer that missed the accuracy.
+    """
     rungs = []
     for rtol in LADDER:
         if not target * 1e-4 <= rtol <= target * 1e3:
             continue
+        program = program_at(rtol)
         try:
-            values, steps = run(rtol)
-            rungs.append(Rung(rtol, relative_error(values, right), int(steps)))
+            values, steps, *_ = program.call()
         except (RuntimeError, ValueError):  # out of steps, or drifted; JAX raises either
             continue
+        rungs.append(Rung(rtol, relative_error(values, right), int(steps)))
         if rungs[-1].error <= target:
             break
     return rungs

@@ -107,7 +107,7 @@ def _qualify(
         error = measure.relative_error(program.call()[0], right)
         if error <= target:
             return Rung(start["rtol"], error, start["steps"]), program
-    rungs = measure.climb(lambda rtol: entrant.program(rtol, None).call()[:2], right, target)
+    rungs = measure.climb(lambda rtol: entrant.program(rtol, None), right, target)
     if not rungs or not rungs[-1].error <= target:
         return None
     return rungs[-1], entrant.program(rungs[-1].rtol, rungs[-1].steps)

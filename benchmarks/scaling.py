@@ -1,4 +1,4 @@
-"""Memory and time against steps, saves, batch size and parameter count."""
+"""Memory, time and error against steps, saves, batch size and parameter count."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,7 +12,8 @@ from benchmarks.contenders import DIFFRAX, LEAN, OUR_BACKPROP, OUR_BACKSOLVE, OU
 from benchmarks.workloads import Workload, long_span, network
 
 PEERS = [DIFFRAX[0], LEAN]
-RTOL = 1e-4
+RTOL, TIGHT = 1e-4, 1e-10  # of the contenders, and of the reference
+MOST_STEPS = 200_000
 SPAN_OF_500_STEPS = 150
 
 
@@ -34,29 +35,33 @@ def series(quick: bool) -> Iterator[tuple[str, int, Workload, str, list[Contende
 def scaling_rows(quick: bool) -> Iterator[dict[str, Any]]:
     """In float64, because the longest span has no accurate gradient in float32."""
     with jax.enable_x64(True):
-        yield from _at_equal_tolerance(quick)
+        for axis, size, work, mode, contenders in series(quick):
+            for row in _at_equal_tolerance(contenders, work.astype(np.float64), mode):
+                yield {"axis": axis, "size": size} | row
 
 
-def _steps(contender: Contender, work: Workload, mode: str) -> int:
-    run = measure.runner(replace(contender, limit=100_000), work, mode, "solution")
-    return int(measure.compiled(run, work.params, work.y0, RTOL).call()[1])
-
-
-def _at_equal_tolerance(quick: bool) -> Iterator[dict[str, Any]]:
+def _at_equal_tolerance(
+    contenders: list[Contender], work: Workload, mode: str
+) -> Iterator[dict[str, Any]]:
     """Step limits are cut to the steps that a forward solve has counted."""
-    for axis, size, work, mode, contenders in series(quick):
-        work = work.astype(np.float64)
-        # One of each family. Only the adjoint's count is that of a tighter repeat.
-        steps = {
-            x.family: _steps(x, work, mode) for x in {x.family: x for x in contenders}.values()
+
+    def program(contender: Contender, quantity: str, rtol: float = RTOL) -> measure.Compiled:
+        run = measure.runner(contender, work, mode, quantity)
+        return measure.compiled(run, work.params, work.y0, rtol)
+
+    right = measure.flat(program(replace(LEAN, limit=MOST_STEPS), "gradient", TIGHT).call()[0])
+    steps: dict[str, int] = {}  # the members of a family take the same
+    for x in contenders:
+        if x.family not in steps:
+            steps[x.family] = int(program(replace(x, limit=MOST_STEPS), "solution").call()[1])
+    programs = [program(x.fit_to(steps[x.family]), "gradient") for x in contenders]
+    seconds = measure.interleaved_seconds([x.call for x in programs], rounds=3)
+    for contender, timed, took in zip(contenders, programs, seconds):
+        yield {
+            "contender": contender.name,
+            "steps": steps[contender.family],
+            "error": measure.relative_error(timed.call()[0], right),
+            "seconds": took,
+            "memory_bytes": timed.memory_bytes,
         }
-        counts = [steps[x.family] for x in contenders]
-        runs = (
-            measure.runner(x.fit_to(n), work, mode, "gradient") for x, n in zip(contenders, counts)
-        )
-        programs = [measure.compiled(run, work.params, work.y0, RTOL) for run in runs]
-        seconds = measure.interleaved_seconds([x.call for x in programs], rounds=3)
-        jax.clear_caches()
-        for contender, program, count, took in zip(contenders, programs, counts, seconds):
-            row = {"axis": axis, "size": size, "contender": contender.name, "steps": count}
-            yield row | {"seconds": took, "memory_bytes": program.memory_bytes}
+    jax.clear_caches()

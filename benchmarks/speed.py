@@ -159,7 +159,8 @@ def gradient_rows(
     # Under vmap their adjoints hold a gradient for each sample and stage, and take many seconds.
     too_large = per_sample and work.samples * len(measure.flat(work.params)) > 1e6
     may_win = len(measure.flat(work.params)) < 200
-    if too_large or work.data or not (adjoints or may_win):  # nor can they close over data
+    wanted = adjoints and (key[1:] == ("shared", "float32") or referee.all_peers)
+    if too_large or work.data or not (wanted or may_win):  # nor can they close over data
         contenders = [x for x in contenders if x.family not in ("our backsolve", "adjoint ODE")]
     return at_equal_accuracy(referee, key, "gradient", contenders)
 

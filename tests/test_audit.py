@@ -62,7 +62,6 @@ def test_switches_that_move_with_the_parameters_are_flagged():
     assert result["forward"].errors == pytest.approx(expected, rel=0.05)
 
 
-@pytest.mark.slow
 def test_backprop_at_rest_is_flagged_whatever_the_scale_of_the_loss():
     def loss(p, **options):
         return 1e-8 * final(lambda t, y: p - y, 1.0, 10.0, **options)

@@ -9,8 +9,21 @@ from benchmarks.race import Entrant, Referee
 
 
 def test_ladder_stops_at_the_loosest_accurate_tolerance():
-    rungs = measure.climb(lambda rtol: ([1 + rtol / 5], 0), measure.flat([1.0]), 1e-3)
-    assert rungs[-1].rtol == pytest.approx(10**-2.5)
+    def solve(rtol):
+        if rtol > 0.05:
+            raise RuntimeError("out of steps")
+        return [1 + rtol / 5], 0
+
+    rungs = measure.climb(lambda rtol: measure.Compiled(solve, (rtol,)), measure.flat([1.0]), 1e-3)
+    assert [x.rtol for x in rungs] == pytest.approx([10**-1.5, 1e-2, 10**-2.5])
+
+
+def test_a_peer_that_cannot_be_compiled_is_not_counted_as_inaccurate():
+    def program_at(rtol):
+        raise ValueError("wrongly set up")
+
+    with pytest.raises(ValueError, match="wrongly set up"):
+        measure.climb(program_at, measure.flat([1.0]), 1e-3)
 
 
 @pytest.mark.usefixtures("x64")

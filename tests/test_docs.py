@@ -44,15 +44,16 @@ def readers_folder(tmp_path, monkeypatch):
 @pytest.mark.usefixtures("readers_folder")
 @pytest.mark.parametrize("page", [marked(x) for x in PAGES if samples(x)])
 def test_samples_run(page, monkeypatch):
-    if page.stem == "porting":  # Flax uses JAX's internals, so it can lag behind a new release
-        pytest.importorskip("flax.nnx", exc_type=ImportError)
     fit = neuralode.fit
     brief = {"steps": 20, "segment": 0, "grow_horizon": False}  # test_fit.py trains in earnest
     monkeypatch.setattr(
         neuralode, "fit", lambda *args, **kw: fit(*args, **kw, **({} if args[1:] else brief))
     )
     names = {"neuralode": neuralode}
-    exec("\n".join(samples(page)), names)
+    for sample in samples(page):
+        if "import nnx" in sample:  # Flax uses JAX's internals, so it can lag behind a new release
+            pytest.importorskip("flax.nnx", exc_type=ImportError)
+        exec(sample, names)
     assert len(names) > 2
 
 
