@@ -63,8 +63,9 @@ def interleaved_seconds(calls: list[Callable[[], Any]], rounds: int = 7) -> list
 @functools.cache
 def peak_gflops(precision: str, size: int = 2048) -> float:
     """Of one large matrix product."""
-    product = compiled(lambda x: x @ x, np.ones((size, size), precision))
-    return 2e-9 * size**3 / interleaved_seconds([product.call], rounds=3)[0]
+    with jax.enable_x64(precision == "float64"):
+        product = compiled(lambda x: x @ x, np.ones((size, size), precision))
+        return 2e-9 * size**3 / interleaved_seconds([product.call], rounds=3)[0]
 
 
 def flat(tree: PyTree) -> np.ndarray:
