@@ -14,3 +14,9 @@ jax.config.update("jax_default_matmul_precision", "highest")  # no TF32 in the t
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture
+def two_devices():
+    if jax.device_count() < 2:
+        pytest.skip("needs two devices")

@@ -67,7 +67,7 @@ def test_gradient_of_a_solve_in_values_and_times(kind, count, x64):
         assert found == pytest.approx(rise / 2, rel=1e-5)
 
 
-def test_devices_and_samples_with_and_without_gaps():
+def test_devices_and_samples_with_and_without_gaps(two_devices):
     ts, values = np.arange(4.0), np.tile([0.0, 1, 2, 3], (4, 1))
     values[0, 1] = NAN
     mesh = jax.make_mesh((2,), ("batch",), (jax.sharding.AxisType.Auto,))

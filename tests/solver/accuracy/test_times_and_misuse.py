@@ -198,7 +198,7 @@ def test_collective_under_vmap_is_refused():
         jax.vmap(run, axis_name="i")(jnp.arange(3.0))
 
 
-def test_starts_sharded_on_an_explicit_mesh():
+def test_starts_sharded_on_an_explicit_mesh(two_devices):
     def loss(rate, y0s):
         return jax.vmap(lambda y0: solve(lambda t, y: -rate * y, y0, [0, 1]).ys[-1])(y0s).sum()
 
@@ -211,7 +211,7 @@ def test_starts_sharded_on_an_explicit_mesh():
 
 
 @pytest.mark.parametrize("method", ["adjoint", pytest.param("backprop", marks=pytest.mark.slow)])
-def test_gradient_for_each_start_on_an_explicit_mesh(method):
+def test_gradient_for_each_start_on_an_explicit_mesh(method, two_devices):
     def loss(rate, y0):
         return solve(lambda t, y: -rate * y, y0, [0, 1], gradient=method).ys[-1]
 
