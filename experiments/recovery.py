@@ -46,7 +46,8 @@ class Recovery(Task):
         from matplotlib.figure import Figure
 
         logarithmic = self.ts[-1] > 1e3 * self.ts[1]
-        ts = np.r_[0, (np.geomspace if logarithmic else np.linspace)(self.ts[1], self.ts[-1], 400)]
+        span = self.ts[1], self.ts[-1]
+        ts = np.insert(np.geomspace(*span, 400) if logarithmic else np.linspace(*span, 400), 0, 0)
         figure = Figure(figsize=(6, 4), layout="constrained")
         axes = figure.subplots()
         for name, column, scale in zip(self.names, np.transpose(self.measured), self.scale):

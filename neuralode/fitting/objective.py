@@ -149,8 +149,8 @@ def _batches(
     widths = padded_widths(data.lengths if joins is None else windows.lengths)
     before = np.concatenate([[0], np.cumsum((~np.isnan(values)).sum(axis=1))])
     count = max(1, (before[windows.last + 1] - before[windows.first]).sum())
-    weight = np.sqrt(len(windows.series) / count)  # makes the loss a mean square
-    weight = weight * (1.0 if likelihood else emphasis(study))
+    to_mean_square = np.sqrt(len(windows.series) / count)
+    weight = to_mean_square * (1.0 if likelihood else emphasis(study))
     positions = minibatches(np.arange(len(windows.series)), size or None, study.settings.seed)
 
     def gather(step: int) -> Example:

@@ -17,8 +17,8 @@ from neuralode.native.views import Array, Shape, View, layout, stored
 
 BOOL, INDEX = np.dtype(bool), np.dtype("int32")
 MOST_FOLDED = 1024
-COMPARISONS = {"EQ": np.equal, "NE": np.not_equal, "LT": np.less, "LE": np.less_equal}
-COMPARISONS |= {"GT": np.greater, "GE": np.greater_equal}
+COMPARISONS: dict[str, Callable[..., Any]] = {"EQ": np.equal, "NE": np.not_equal}
+COMPARISONS |= {"LT": np.less, "LE": np.less_equal, "GT": np.greater, "GE": np.greater_equal}
 FOLDS: dict[str, Callable[..., Any]] = {
     **COMPARISONS,
     **{"add": np.add, "subtract": np.subtract, "multiply": np.multiply, "negate": np.negative},

@@ -21,15 +21,15 @@ def paths(count: int, random: np.random.Generator) -> np.ndarray:
     return starts * np.exp(np.pad(steps, [(0, 0), (1, 0)]).cumsum(axis=1))
 
 
-def mean(t: np.ndarray | float) -> np.ndarray:
+def mean(t: np.ndarray | float) -> np.ndarray | float:
     return START * np.exp(GROWTH * t)
 
 
-def variance(t: np.ndarray | float) -> np.ndarray:
+def variance(t: np.ndarray | float) -> np.ndarray | float:
     return np.exp(2 * GROWTH * t) * START_SPREAD**2 + variance_from_diffusion(t)
 
 
-def variance_from_diffusion(t: np.ndarray | float) -> np.ndarray:
+def variance_from_diffusion(t: np.ndarray | float) -> np.ndarray | float:
     """What is left of the variance, on average, once the start is known."""
     return (START**2 + START_SPREAD**2) * np.exp(2 * GROWTH * t) * np.expm1(VOLATILITY**2 * t)
 

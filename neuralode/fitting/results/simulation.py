@@ -61,10 +61,10 @@ def at_times(
     ts = np.broadcast_to(ts, (len(data), count))
     elapsed = ts - data.row_ts[data.starts, None]
     if not (valid := np.isfinite(elapsed) & (elapsed >= 0)).all():
-        series, position = np.argwhere(~valid)[0]
+        first, position = np.argwhere(~valid)[0]
         raise SettingsError(
-            f"cannot predict at t = {ts[series, position]:g}: series {data.ids[series]!r} starts "
-            f"at {data.row_ts[data.starts[series]]:g}"
+            f"cannot predict at t = {ts[first, position]:g}: series {data.ids[first]!r} starts "
+            f"at {data.row_ts[data.starts[first]]:g}"
         )
     order = np.argsort(elapsed, axis=1)
     ordered = np.pad(np.take_along_axis(elapsed, order, axis=1), [(0, 0), (1, 0)])
