@@ -22,6 +22,7 @@ _WORDS = re.compile(
 _DAY_FIRST = ("%d %m %Y", "%d %m %y")
 _MONTH_FIRST = ("%m %d %Y", "%m %d %y")
 _UNMISTAKABLE = ("%Y %m %d", "%d %b %Y", "%b %d %Y", "%Y %b %d", "%d %b %y", "%b %Y", "%m %Y")
+_YEARS = set("YyGcx")  # strptime's directives that show one
 _NO_TIME = "gives no time for this row. Fill it in or delete the row"
 _SPREADSHEET_EPOCH = pd.Timestamp("1899-12-30")
 
@@ -78,13 +79,17 @@ def unrolled(times: Times, column: Column, series: list[np.ndarray], options: Re
 
 def _period(options: Reading) -> float | None:
     """Of times in `date_format`: the next larger unit than any that it shows."""
-    shown = set(re.findall("%-?(.)", options.date_format or ""))
-    if not shown or shown & set("YyGcx"):
+    shown = _directives(options.date_format or "")
+    if not shown or shown & _YEARS:
         return None
     if shown & set("djmbB"):
         return np.inf
     cycle = "days" if shown & set("HIX") else "hours" if "M" in shown else "minutes"
     return pd.Timedelta(1, cycle) / pd.Timedelta(1, options.time_unit)
+
+
+def _directives(date_format: str) -> set[str]:
+    return set(re.findall("%-?(.)", date_format))
 
 
 def _is_hhmm(column: Column) -> bool:
@@ -118,8 +123,11 @@ def _iso(cells: object) -> pd.DatetimeIndex:
 
 
 def _formatted(column: Column, date_format: str) -> pd.DatetimeIndex:
+    texts, form, shown = list(column.text), date_format, _directives(date_format)
+    if "d" in shown and not shown & _YEARS:  # strptime takes no day without a year
+        texts, form = [f"1900 {text}" for text in texts], f"%Y {date_format}"
     try:
-        stamps = pd.to_datetime(column.text, format=date_format, errors="coerce", utc=True)
+        stamps = pd.to_datetime(texts, format=form, errors="coerce", utc=True)
     except (ValueError, re.error) as error:
         raise DataError(f"date_format={date_format!r} is not valid: {error}") from None
     column.refuse(stamps.isna(), f"does not fit date_format={date_format!r}")

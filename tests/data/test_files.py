@@ -250,6 +250,8 @@ def test_other_times(read):
     assert times("2024-03-31T01:00+01:00", "2024-03-31T03:00+02:00", time_unit="hours") == [0, 1]
     assert times("0:00:30", "25:00:00", time_unit="minutes") == [0.5, 1500]
     assert times("00:30", "02:00", date_format="%M:%S", time_unit="seconds") == [0, 90]
+    assert times("27 Feb", "02 Mar", date_format="%d %b") == [0, 3]
+    assert times("0130", "0202", date_format="%m%d") == [0, 3]
     assert times("202312", "202401") == [0, 31]
     assert times("2024-01-01 00:00:00 UTC", "2024-01-01 12:00:00 UTC") == [0, 0.5]
     assert times("Sept 2023", "October 2023") == [0, 30]
